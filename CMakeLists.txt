@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.26)
+project(jax_mla LANGUAGES CXX)
+
+option(JAX_MLA_ONE_SHAPE "Build only DeepSeek V3's dims in bf16, for short tuning rounds" OFF)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+
+function(python_value variable expression)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "from importlib.metadata import distribution; print(${expression})"
+    OUTPUT_VARIABLE value OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${value}" PARENT_SCOPE)
+endfunction()
+
+python_value(CUDAToolkit_ROOT "distribution('nvidia-cuda-nvcc').locate_file('nvidia/cu13')")
+python_value(CUTLASS_INCLUDE "distribution('nvidia-cutlass').locate_file('cutlass_library/source/include')")
+python_value(XLA_INCLUDE "distribution('jaxlib').locate_file('jaxlib/include')")
+python_value(JAXLIB_VERSION "distribution('jaxlib').version")
+python_value(nanobind_ROOT "distribution('nanobind').locate_file('nanobind/cmake')")
+
+set(CMAKE_CUDA_COMPILER "${CUDAToolkit_ROOT}/bin/nvcc")
+string(APPEND CMAKE_CUDA_FLAGS " -L${CUDAToolkit_ROOT}/lib")
+set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+
+find_package(nanobind CONFIG REQUIRED)
+file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*/*.cc csrc/*/*.cu)
+nanobind_add_module(_kernels STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${SOURCES})
+target_include_directories(_kernels PRIVATE csrc)
+target_include_directories(_kernels SYSTEM PRIVATE "${CUTLASS_INCLUDE}" "${XLA_INCLUDE}" "${CUDAToolkit_ROOT}/include")
+target_compile_definitions(_kernels PRIVATE JAX_MLA_JAXLIB_VERSION="${JAXLIB_VERSION}"
+                                            $<$<BOOL:${JAX_MLA_ONE_SHAPE}>:JAX_MLA_ONE_SHAPE>)
+target_compile_options(_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+# The static CUDA runtime stays private, whichever other copies the process holds.
+target_link_options(_kernels PRIVATE -Wl,--exclude-libs,ALL)
+install(TARGETS _kernels LIBRARY DESTINATION jax_mla/_cuda)

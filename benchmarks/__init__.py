@@ -1,0 +1,1 @@
+"""Times jax_mla beside its peers: `python -m benchmarks --help`."""

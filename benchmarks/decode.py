@@ -1,0 +1,149 @@
+"""Dense paged decode, beside FlashMLA and plain XLA."""
+
+import dataclasses
+from typing import Any
+
+import flash_mla
+import jax
+import jax.numpy as jnp
+import torch
+
+import jax_mla
+from benchmarks import timing
+from benchmarks.case import OURS, XLA, Chain, Workload
+
+_PEER_PAGE_SIZE = 64  # The only one that FlashMLA takes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Decode:
+    batch: int
+    q_len: int
+    heads: int
+    kv_len: int
+    page_size: int = 64
+    dim: int = 576
+    dim_v: int = 512
+    planned: bool = True
+    skewed: bool = False
+    """One request has `kv_len`, and the others 1/256 of that."""
+
+    def lengths(self) -> torch.Tensor:
+        if self.skewed:
+            return torch.tensor([self.kv_len] + [self.kv_len // 256] * (self.batch - 1)).int()
+        # Evenly spread from 0.5 to 1.5 times kv_len, so that the total does not depend on a seed.
+        spread = 0.5 + (torch.randperm(self.batch) + 0.5) / self.batch
+        return (spread * self.kv_len).int()
+
+    def prepare(self) -> Workload:
+        torch.manual_seed(0)
+        lengths = self.lengths()
+        keys, rows = int(lengths.sum()), self.q_len * self.heads
+        moved = 2 * (keys * self.dim + self.batch * rows * (self.dim + self.dim_v))
+        table, pages = shuffled_table(lengths, self.page_size)
+        layers = [
+            (
+                torch.randn(
+                    self.batch, self.q_len, self.heads, self.dim, dtype=torch.bfloat16, device="cuda"
+                ),
+                torch.randn(pages, self.page_size, 1, self.dim, dtype=torch.bfloat16, device="cuda"),
+            )
+            for _ in range(timing.chain_length(moved))
+        ]
+        lengths = lengths.cuda()
+        causal = self.q_len > 1
+
+        def ours() -> Chain:
+            plan = jax_mla.get_mla_metadata(timing.to_jax(lengths) if self.planned else None, rows)
+
+            def call(q: Any, cache: Any, table: Any, lengths: Any, plan: Any) -> Any:
+                return jax_mla.flash_mla_with_kvcache(
+                    q,
+                    cache,
+                    table,
+                    lengths,
+                    self.dim_v,
+                    plan[0],
+                    plan[1],
+                    causal=causal,
+                    implementation="cuda",
+                )
+
+            return timing.jax_chain(call, *timing.to_jax((layers, table, lengths)), plan)
+
+        def peer() -> Chain:
+            plan, _ = flash_mla.get_mla_metadata()  # The first call fills it in, outside the timed graph.
+
+            def call(q: Any, cache: Any) -> Any:
+                return flash_mla.flash_mla_with_kvcache(
+                    q, cache, table, lengths, self.dim_v, plan, causal=causal, use_legacy=True
+                )
+
+            return timing.torch_chain(call, layers)
+
+        def plain() -> Chain:
+            return timing.jax_chain(self.plain_decode, *timing.to_jax((layers[:4], table, lengths)))
+
+        has_peer = self.page_size == _PEER_PAGE_SIZE and self.dim == 576
+        contenders = {OURS: ours, **({"FlashMLA": peer} if has_peer else {}), XLA: plain}
+        return Workload(moved, 2 * keys * rows * (self.dim + self.dim_v), contenders)
+
+    def plain_decode(self, q: jax.Array, cache: jax.Array, table: jax.Array, lengths: jax.Array) -> Any:
+        """What one would write in JAX without this library."""
+        rows = cache[table].reshape(self.batch, -1, self.dim)
+        logits = jnp.einsum("bqhd,bkd->bqhk", q, rows, preferred_element_type=jnp.float32) * self.dim**-0.5
+        ends = lengths[:, None] - jnp.arange(self.q_len)[::-1]
+        logits = jnp.where(jnp.arange(rows.shape[1]) < ends[:, :, None, None], logits, -jnp.inf)
+        out = jnp.einsum("bqhk,bkd->bqhd", jax.nn.softmax(logits).astype(q.dtype), rows[..., : self.dim_v])
+        return out, jax.nn.logsumexp(logits, axis=-1).swapaxes(1, 2)
+
+
+def shuffled_table(lengths: torch.Tensor, page_size: int) -> tuple[torch.Tensor, int]:
+    """Returns a block table on the GPU, and the number of pages that it uses."""
+    counts = (lengths + page_size - 1) // page_size
+    live = torch.arange(int(counts.max())) < counts[:, None]
+    table = torch.zeros(live.shape, dtype=torch.int32)
+    table[live] = torch.randperm(int(counts.sum())).int()
+    return table.cuda(), int(counts.sum())
+
+
+MAIN = [
+    Decode(128, 1, 128, 4096),
+    Decode(128, 2, 128, 4096),
+    Decode(64, 1, 128, 16384),
+    Decode(128, 1, 64, 4096),
+    Decode(128, 1, 16, 4096),
+    Decode(32, 4, 16, 8192),
+    Decode(32, 5, 16, 8192),
+    Decode(64, 1, 20, 8192),
+    Decode(1, 1, 16, 1024),
+    Decode(1, 1, 16, 8192),
+    Decode(1, 1, 16, 131072),
+    Decode(1, 1, 128, 8192),
+    Decode(1, 1, 128, 131072),
+    Decode(8, 1, 16, 4096),
+    Decode(8, 1, 128, 4096),
+    Decode(32, 1, 16, 1024),
+    Decode(512, 1, 16, 256),
+    Decode(512, 1, 128, 512),
+]
+
+OPTIONS = [
+    dataclasses.replace(case, **change)
+    for case in (Decode(128, 1, 128, 4096), Decode(128, 1, 16, 4096), Decode(1, 1, 16, 8192))
+    for change in list[dict[str, Any]]([{}, {"page_size": 16}, {"page_size": 1}, {"planned": False}])
+]
+
+MODELS = [
+    Decode(3, 1, 2, 300),
+    Decode(48, 1, 5, 3000),
+    Decode(24, 3, 8, 20000),
+    Decode(96, 1, 32, 2500),
+    Decode(40, 3, 64, 6000),
+    Decode(4, 32, 128, 10000),
+    Decode(4096, 1, 16, 100),
+    Decode(128, 1, 128, 131072, skewed=True),
+    Decode(96, 1, 64, 5000, dim=512),
+    Decode(96, 1, 32, 5000, dim=320, dim_v=256),
+    Decode(96, 1, 40, 5000, dim=288, dim_v=256),
+]

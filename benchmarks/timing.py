@@ -1,0 +1,76 @@
+"""One timing method for JAX and torch.
+
+A Python dispatch costs more than a small kernel, so calls are chained inside one `jit` or one CUDA graph, and
+several chains are queued before the time is read. Contenders take turns, since the GPU's clock follows load.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import torch
+
+from benchmarks.case import Chain
+
+_BURST_SECONDS = 0.01
+_REST_SECONDS = 0.02
+_SAMPLES = 5
+_ROTATED_BYTES = 400e6  # Eight times an H100's L2.
+
+
+def chain_length(bytes_per_call: int) -> int:
+    """How many sets of buffers it takes for every call to find the L2 cold."""
+    return min(max(round(_ROTATED_BYTES / bytes_per_call), 4), 64)
+
+
+def to_jax(tensors: Any) -> Any:
+    torch.cuda.synchronize()
+    return jax.tree.map(jax.dlpack.from_dlpack, tensors)
+
+
+def jax_chain(function: Callable[..., Any], own: Sequence[Any], *shared: Any) -> Chain:
+    """Chains `function(*buffers, *shared)` over the `buffers` in `own`."""
+
+    # Only the first result of later calls is returned, since every returned buffer costs host time.
+    def chain(own: Sequence[Any], *shared: Any) -> Any:
+        first, *rest = (function(*buffers, *shared) for buffers in own)
+        return first, [results[0] for results in rest]
+
+    compiled = jax.jit(chain).lower(own, *shared).compile()
+    first, _ = jax.block_until_ready(compiled(own, *shared))
+    results = [torch.from_dlpack(array).clone() for array in first]
+    torch.cuda.synchronize()
+    return Chain(lambda: compiled(own, *shared)[0][0], jax.block_until_ready, len(own), results)
+
+
+def torch_chain(function: Callable[..., Any], own: Sequence[Any], *shared: Any) -> Chain:
+    results = function(*own[0], *shared)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [function(*buffers, *shared) for buffers in own]
+    kept_alive = (function, own, shared, outputs)  # A graph does not own the tensors that it uses.
+    return Chain(lambda: (graph.replay(), kept_alive), lambda _: torch.cuda.synchronize(), len(own), results)
+
+
+def _burst(chain: Chain, launches: int) -> float:
+    start = time.perf_counter()
+    for _ in range(launches - 1):
+        chain.launch()
+    chain.wait(chain.launch())
+    return (time.perf_counter() - start) / launches
+
+
+def microseconds_per_call(chains: dict[str, Chain]) -> dict[str, float]:
+    launches = {}
+    for name, chain in chains.items():
+        _burst(chain, 2)
+        launches[name] = max(round(_BURST_SECONDS / _burst(chain, 2)), 1)
+    samples: dict[str, list[float]] = {name: [] for name in chains}
+    for _ in range(_SAMPLES):
+        for name, chain in chains.items():
+            time.sleep(_REST_SECONDS)
+            _burst(chain, 1)  # Wakes the GPU.
+            samples[name].append(_burst(chain, launches[name]) / chain.calls * 1e6)
+    return {name: statistics.median(times) for name, times in samples.items()}

@@ -1,0 +1,54 @@
+// Asynchronous copies from global to shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include <cute/arch/copy_sm90_desc.hpp>
+
+#include "common/barrier.cuh"
+
+namespace jax_mla {
+
+using CachePolicy = cute::TMA::CacheHintSm90;
+
+// Copies 16 bytes, or writes zeros without touching `source` if not `valid`. It takes no cache policy:
+// with one, ptxas 13.0 emits an illegal instruction when part of `target` is warp-uniform.
+__device__ inline void copy_chunk_async(SharedAddress target, const void* source, bool valid = true) {
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; "
+      "}" ::"r"(target),
+      "l"(source), "r"(int{valid})
+      : "memory");
+}
+
+__device__ inline void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Copies the box of a rank-4 tensor map that starts at `at`.
+__device__ inline void copy_box(SharedAddress target, const CUtensorMap& map, int4 at, Barrier& landed,
+                                CachePolicy policy = CachePolicy::EVICT_NORMAL) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(target),
+      "l"(&map), "r"(landed.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+      "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+// The same, delivered to both blocks of a cluster of two, and counted on both their barriers.
+__device__ inline void copy_box_to_pair(SharedAddress target, const CUtensorMap& map, int4 at,
+                                        Barrier& landed, CachePolicy policy = CachePolicy::EVICT_NORMAL) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %8, %7;" ::"r"(target),
+      "l"(&map), "r"(landed.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+      "l"(static_cast<uint64_t>(policy)), "h"(uint16_t{0b11})
+      : "memory");
+}
+
+__device__ inline void prefetch_box(const CUtensorMap& map, int4 at, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(static_cast<uint64_t>(policy)));
+}
+
+}  // namespace jax_mla

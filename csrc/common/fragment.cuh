@@ -1,0 +1,128 @@
+// Tensor-core fragments of one warp, and the swizzled tiles that they are read from.
+//
+// An accumulator covers 16 rows. Of every 8 columns a thread holds four consecutive values: two
+// neighbouring columns of row `lane / 4` (half 0), then the same columns of the row 8 below (half 1).
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cute/arch/mma_sm80.hpp>
+#include <type_traits>
+
+#include "common/warp.cuh"
+
+namespace jax_mla {
+
+using Bf16 = __nv_bfloat16;
+using Fp16 = __half;
+
+// A slab is 64 columns of 16-bit values: 128 bytes, or 8 chunks of 16 bytes. The copy engine and wgmma
+// agree on atoms of 8 rows by one slab, in which chunk c of row r is stored at position c ^ r.
+constexpr int kSlabColumns = 64;
+constexpr int kSlabBytes = 128;
+constexpr int kChunkBytes = 16;
+constexpr int kSlabChunks = kSlabBytes / kChunkBytes;
+constexpr int kAtomRows = 8;
+constexpr int kAtomBytes = kAtomRows * kSlabBytes;
+
+// Byte offset of a chunk in the first slab of a tile whose groups of 8 rows lie `group_bytes` apart.
+__device__ constexpr int swizzled_offset(unsigned row, unsigned chunk, int group_bytes = kAtomBytes) {
+  return row / kAtomRows * group_bytes + row % kAtomRows * kSlabBytes +
+         (chunk ^ row % kAtomRows) * kChunkBytes;
+}
+
+__device__ constexpr int half_of(int element) { return element / 2 % 2; }
+__device__ constexpr int column_of(int element) { return element / 4 * 8 + element % 2; }
+__device__ inline int lane_row() { return lane_index() / 4; }
+__device__ inline int lane_column() { return lane_index() % 4 * 2; }
+
+// The part of an accumulator that holds `kCount` columns from `first` on.
+template <int kCount, int kFloats>
+__device__ inline auto& columns(float (&values)[kFloats], int first) {
+  return *reinterpret_cast<float (*)[kCount / 2]>(values + first / 2);
+}
+
+template <class Element>
+__device__ inline uint32_t pack(float low, float high) {
+  if constexpr (std::is_same_v<Element, Bf16>) {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  } else {
+    const __half2 pair = __floats2half2_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+}
+
+template <class Element>
+__device__ inline float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<Element, Bf16>) {
+    return __bfloat1622float2(reinterpret_cast<const __nv_bfloat162&>(pair));
+  } else {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  }
+}
+
+// Four 8 x 8 matrices of 16-bit values: the left operand of one 16 x 16 step.
+struct alignas(16) Fragment {
+  uint32_t word[4];
+};
+
+// Rounds 16 columns of an accumulator into the left operand of the next product.
+template <class Element>
+__device__ inline Fragment to_fragment(const float* values) {
+  return {{pack<Element>(values[0], values[1]), pack<Element>(values[2], values[3]),
+           pack<Element>(values[4], values[5]), pack<Element>(values[6], values[7])}};
+}
+
+// In these three, lanes 8m to 8m + 7 give the addresses of the rows of matrix m.
+__device__ inline Fragment load_matrices(SharedAddress row) {
+  Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.word[0]), "=r"(f.word[1]), "=r"(f.word[2]), "=r"(f.word[3])
+               : "r"(row)
+               : "memory");
+  return f;
+}
+
+__device__ inline Fragment load_matrices_transposed(SharedAddress row) {
+  Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.word[0]), "=r"(f.word[1]), "=r"(f.word[2]), "=r"(f.word[3])
+               : "r"(row)
+               : "memory");
+  return f;
+}
+
+__device__ inline void store_matrices(SharedAddress row, const Fragment& f) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(f.word[0]),
+               "r"(f.word[1]), "r"(f.word[2]), "r"(f.word[3])
+               : "memory");
+}
+
+// The address that this lane gives to read 16 rows by the 16 columns of `step` (0 to 3) of a slab.
+__device__ inline int fragment_offset(int first_row, int step, int group_bytes = kAtomBytes) {
+  return swizzled_offset(first_row + lane_index() % 16, 2 * step + lane_index() / 16, group_bytes);
+}
+
+// sum[16 x 8] += left[16 x 16] * right[16 x 8], where `right` is two words.
+template <class Element>
+__device__ inline void warp_mma(float* sum, const Fragment& left, const uint32_t* right) {
+  using Op = std::conditional_t<std::is_same_v<Element, Bf16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                                cute::SM80_16x8x16_F32F16F16F32_TN>;
+  Op::fma(sum[0], sum[1], sum[2], sum[3], left.word[0], left.word[1], left.word[2], left.word[3], right[0],
+          right[1], sum[0], sum[1], sum[2], sum[3]);
+}
+
+// Reductions over the four lanes that share a row.
+__device__ inline float row_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+__device__ inline float row_sum(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
+}  // namespace jax_mla

@@ -1,0 +1,35 @@
+// Moves registers between the warpgroups of a block.
+#pragma once
+
+#include "common/barrier.cuh"
+
+namespace jax_mla {
+
+// What each thread has at launch, in a block that fills the multiprocessor.
+__device__ constexpr int even_registers(int threads) { return 65536 / threads / 8 * 8; }
+
+// Growing blocks until another warpgroup has shrunk.
+template <int kFrom, int kTo>
+__device__ inline void resize_registers() {
+  if constexpr (kTo > kFrom) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kTo));
+  if constexpr (kTo < kFrom) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kTo));
+}
+
+// Gives a warpgroup `kRegisters` for the length of a scope. Every warpgroup of the block opens one.
+template <int kThreads, int kRegisters>
+struct RegisterAllowance {
+  static constexpr int kEven = even_registers(kThreads);
+  static constexpr int kBarrier = 15;
+
+  __device__ RegisterAllowance() { resize_registers<kEven, kRegisters>(); }
+
+  __device__ ~RegisterAllowance() {
+    if constexpr (kRegisters == kEven) return;
+    // A warpgroup that grew back early could take registers that another is still waiting for.
+    __syncwarp();
+    sync_threads(kBarrier, kThreads);
+    resize_registers<kRegisters, kEven>();
+  }
+};
+
+}  // namespace jax_mla

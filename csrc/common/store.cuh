@@ -1,0 +1,68 @@
+// Writes accumulators to global memory in whole cache lines.
+#pragma once
+
+#include "common/fragment.cuh"
+
+namespace jax_mla {
+
+// A predicated store. The compiler would branch, and so keep apart the work on either side.
+__device__ inline void store_if(bool condition, uint4* target, uint4 bytes) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(target),
+      "r"(bytes.x), "r"(bytes.y), "r"(bytes.z), "r"(bytes.w), "r"(int{condition}));
+}
+
+// One warp's scratch for turning fragments into rows.
+struct alignas(kSlabBytes) StagingAtom {
+  uint4 chunks[kAtomBytes / kChunkBytes];
+};
+
+// Stores a warp's accumulator. For each half, `rows` is the index of this thread's row in the matrix at
+// `target`, or negative to leave it out, and `factors` scales it. `slab_of` maps the accumulator's slabs to
+// the matrix's.
+template <class Element, int kFloats, class SlabOf>
+__device__ inline void store_rows(const float (&values)[kFloats], const float (&factors)[2], Element* target,
+                                  const int (&rows)[2], int row_stride, SlabOf slab_of,
+                                  StagingAtom& staging) {
+  constexpr int kSlabFloats = kSlabColumns / 2;
+  const int lane = lane_index();
+  const int chunk = lane % kSlabChunks;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    // Read back, a line takes 8 lanes, so two passes cover the half.
+    int line_rows[2];
+#pragma unroll
+    for (int pass = 0; pass < 2; ++pass) {
+      line_rows[pass] = __shfl_sync(kAllLanes, rows[half], 4 * (4 * pass + lane / kSlabChunks));
+    }
+#pragma unroll
+    for (int slab = 0; slab < kFloats / kSlabFloats; ++slab) {
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        Fragment chunks;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float* pair = &values[slab * kSlabFloats + 4 * (4 * part + i) + 2 * half];
+          chunks.word[i] = pack<Element>(pair[0] * factors[half], pair[1] * factors[half]);
+        }
+        store_matrices(
+            shared_address(&staging) + swizzled_offset(lane % kAtomRows, 4 * part + lane / kAtomRows),
+            chunks);
+      }
+      __syncwarp();
+      uint4 bytes[2];
+#pragma unroll
+      for (int pass = 0; pass < 2; ++pass) {
+        bytes[pass] = staging.chunks[swizzled_offset(4 * pass + lane / kSlabChunks, chunk) / kChunkBytes];
+      }
+      __syncwarp();
+#pragma unroll
+      for (int pass = 0; pass < 2; ++pass) {
+        Element* line = target + int64_t{line_rows[pass]} * row_stride + slab_of(slab) * kSlabColumns;
+        store_if(line_rows[pass] >= 0, reinterpret_cast<uint4*>(line) + chunk, bytes[pass]);
+      }
+    }
+  }
+}
+
+}  // namespace jax_mla

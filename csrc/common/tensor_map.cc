@@ -1,0 +1,43 @@
+#include "common/tensor_map.h"
+
+#include <cudaTypedefs.h>
+
+#include "common/host.h"
+
+namespace jax_mla {
+namespace {
+
+// Linking the driver directly would stop the module from importing on machines without one.
+PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+  void* function;
+  check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+             "looking up cuTensorMapEncodeTiled");
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+}  // namespace
+
+CUtensorMap make_tensor_map(const void* data, std::initializer_list<TensorAxis> axes) {
+  static const auto encode = find_encoder();
+  constexpr int kMaxRank = 5;
+  cuuint64_t sizes[kMaxRank], strides[kMaxRank];
+  cuuint32_t box[kMaxRank], steps[kMaxRank];
+  int rank = 0;
+  for (const TensorAxis& axis : axes) {
+    sizes[rank] = axis.size;
+    strides[rank] = axis.stride_bytes;
+    box[rank] = axis.box;
+    steps[rank++] = 1;
+  }
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(data), sizes, strides + 1, box,
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("cuTensorMapEncodeTiled failed with CUresult " + std::to_string(status));
+  }
+  return map;
+}
+
+}  // namespace jax_mla

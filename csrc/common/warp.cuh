@@ -1,0 +1,45 @@
+// Thread positions, and addresses in shared memory.
+#pragma once
+
+#include <cstdint>
+
+namespace jax_mla {
+
+constexpr int kWarpThreads = 32;
+constexpr int kWarpgroupThreads = 128;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+// Shared memory is addressed with 32 bits, which halves the registers that a pointer takes.
+using SharedAddress = uint32_t;
+
+__device__ inline SharedAddress shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+// Tells the compiler that all lanes hold the same value, so that it can use uniform registers.
+__device__ inline int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// These two read the registers afresh. Given threadIdx.x, ptxas keeps one copy alive across all the roles of
+// a kernel, and spills it.
+__device__ inline unsigned thread_index() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+__device__ inline int lane_index() {
+  unsigned lane;
+  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane < kWarpThreads);
+  return lane;
+}
+
+__device__ inline int warp_index() { return warp_uniform(threadIdx.x / kWarpThreads); }
+
+// One instruction, on floats recoded so that they order as integers.
+__device__ inline float warp_max(float value) {
+  const auto recode = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
+  return __int_as_float(recode(__reduce_max_sync(kAllLanes, recode(__float_as_int(value)))));
+}
+
+}  // namespace jax_mla

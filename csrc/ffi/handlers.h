@@ -1,0 +1,45 @@
+// What the XLA handlers share.
+#pragma once
+
+#include <exception>
+
+#include "common/host.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_mla {
+
+namespace ffi = xla::ffi;
+
+XLA_FFI_DECLARE_HANDLER_SYMBOL(PlanHandler);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(DecodeHandler);
+
+// Runs a handler's body. XLA raises whatever goes wrong in it as a Python exception.
+template <class Body>
+ffi::Error report_errors(Body body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jax_mla: ") + error.what());
+  }
+}
+
+inline ElementType element_type(const ffi::AnyBuffer& buffer) {
+  if (buffer.element_type() == ffi::BF16) return ElementType::kBf16;
+  if (buffer.element_type() == ffi::F16) return ElementType::kFp16;
+  throw std::invalid_argument("the kernels take bfloat16 and float16");
+}
+
+// The Python side has checked that sizes fit.
+template <class Buffer>
+int axis_size(const Buffer& buffer, int axis) {
+  return static_cast<int>(buffer.dimensions()[axis]);
+}
+
+// An absent operand is passed as an empty array.
+template <class Value, class Buffer>
+const Value* data_or_null(const Buffer& buffer) {
+  return buffer.element_count() == 0 ? nullptr : static_cast<const Value*>(buffer.untyped_data());
+}
+
+}  // namespace jax_mla

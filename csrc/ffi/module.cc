@@ -1,0 +1,24 @@
+#include <nanobind/nanobind.h>
+
+#include "ffi/handlers.h"
+#include "latent/decode.h"
+
+namespace nb = nanobind;
+
+NB_MODULE(_kernels, module) {
+  using namespace jax_mla;
+
+  nb::dict handlers;
+  handlers["jax_mla_plan"] = nb::capsule(reinterpret_cast<void*>(PlanHandler));
+  handlers["jax_mla_decode"] = nb::capsule(reinterpret_cast<void*>(DecodeHandler));
+  module.attr("handlers") = handlers;
+  module.attr("jaxlib_version") = JAX_MLA_JAXLIB_VERSION;
+  module.attr("plan_cuts") = latent::kPlanCuts;
+
+  module.def("decode_scratch_bytes", latent::decode_scratch_bytes);
+  module.def("driver_is_too_old", [] {
+    int version;  // Zero without a driver.
+    check_cuda(cudaDriverGetVersion(&version), "reading the driver's version");
+    return version != 0 && version < CUDART_VERSION;
+  });
+}

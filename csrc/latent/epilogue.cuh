@@ -1,0 +1,75 @@
+// Writes a piece's result: to the output if it covers its whole unit, else to a slot for the merge.
+#pragma once
+
+#include "common/softmax.cuh"
+#include "common/store.cuh"
+#include "latent/piece.cuh"
+
+namespace jax_mla::latent {
+
+// Completes a row whose keys are all accounted for. Returns the factor that its sink puts on the output.
+__device__ inline float finish_row(const Problem& problem, int request, const QueryRow& row,
+                                   float log2_sum_exp, bool write_lse) {
+  if (write_lse) {
+    problem.lse[(request * problem.heads + row.head) * problem.q_len + row.token] =
+        log2_sum_exp == -INFINITY ? INFINITY : log2_sum_exp * kLn2;
+  }
+  return problem.sink == nullptr ? 1.f : sink_factor(__ldg(problem.sink + row.head), log2_sum_exp);
+}
+
+// Called by a warp that holds the 16 rows from `first_row`. The values are divided into `kParts` equal parts,
+// and it holds the slabs from `first_slab` on of each.
+template <class Shape, int kParts, int kFloats>
+__device__ inline void store_piece(const Problem& problem, const Piece& piece, const float (&output)[kFloats],
+                                   const RowTotal (&totals)[2], int first_row, int first_slab,
+                                   StagingAtom& staging) {
+  constexpr int kColumns = Shape::kValueSlabs * kSlabColumns;
+  constexpr int kOwnSlabs = 2 * kFloats / kSlabColumns, kPartSlabs = kOwnSlabs / kParts;
+  static_assert(kOwnSlabs <= 4, "the four lanes of a row write one header each");
+  const auto slab_of = [](int own) {
+    return own / kPartSlabs * (Shape::kValueSlabs / kParts) + own % kPartSlabs;
+  };
+  const int first_column = first_slab * kSlabColumns;
+  const int lane_in_row = lane_index() % 4;
+  const RowBlock block = piece.block;
+  if (!problem.has_row(block, first_row)) return;
+
+  float factors[2];
+  int rows[2];
+  if (const int partial = piece.partial; partial == kWholeUnit) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + 8 * half + lane_row();
+      const QueryRow query = problem.query_row(block, row);
+      rows[half] = problem.has_row(block, row) ? query.index : -1;
+      factors[half] =
+          totals[half].normaliser() * finish_row(problem, block.request, query, totals[half].log2_sum_exp(),
+                                                 rows[half] >= 0 && first_slab == 0 && lane_in_row == 0);
+    }
+    store_rows(output, factors, static_cast<typename Shape::Element*>(problem.out) + first_column, rows,
+               kColumns, slab_of, staging);
+  } else {
+    float largest[4] = {1e-30f, 1e-30f, 1e-30f, 1e-30f};  // Keeps the reciprocal finite.
+#pragma unroll
+    for (int i = 0; i < kFloats; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(output[i]));
+    PartialHeader headers[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + 8 * half + lane_row();
+      const float peak = row_max(fmaxf(largest[2 * half], largest[2 * half + 1]));
+      rows[half] = problem.has_row(block, row) ? partial * problem.geometry.block_rows + row : -1;
+      factors[half] = fast_reciprocal(peak);
+      headers[half] = {totals[half].log2_sum_exp(), peak * totals[half].normaliser()};
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (rows[half] >= 0 && lane_in_row < kOwnSlabs) {
+        problem.partial_headers[rows[half] * Shape::kValueSlabs + first_slab + slab_of(lane_in_row)] =
+            headers[half];
+      }
+    }
+    store_rows(output, factors, problem.partial_values + first_column, rows, kColumns, slab_of, staging);
+  }
+}
+
+}  // namespace jax_mla::latent

@@ -1,0 +1,223 @@
+// Joins the partial results of split units.
+//
+// Each of the n workers that hold a piece of a unit merges one n-th of its output, so every block reads
+// about as much as it wrote, however the work was cut. Portions are counted in lines: one slab of one row,
+// which takes 8 lanes.
+#pragma once
+
+#include "latent/epilogue.cuh"
+#include "latent/plan.cuh"
+
+namespace jax_mla::latent {
+
+struct alignas(16) Portion {
+  RowBlock block;
+  int pieces;
+  int first_block;  // The one that opened the unit.
+  int first_line, lines;
+};
+
+// Called by a warp, for the unit that this worker joins or for the one that it opens.
+template <class Core>
+__device__ inline Portion find_portion(const Problem& problem, const Cut* cuts, bool opened) {
+  const Cut begin = cuts[problem.worker()], end = cuts[problem.worker() + 1];
+  const bool joins = begin.tile > 0;
+  if (opened ? end.tile == 0 || (joins && end.unit == begin.unit) : !joins) return {};
+  const int unit = opened ? end.unit : begin.unit;
+
+  int before = 0, inside = 0;
+#pragma unroll 1
+  for (int index = lane_index(); index < kPlanCuts; index += kWarpThreads) {
+    const Cut cut = cuts[index];
+    before += cut <= Cut{unit, 0};
+    inside += cut.unit == unit && cut.tile > 0;
+  }
+  const int first_worker = __reduce_add_sync(kAllLanes, before) - 1;
+  Portion portion;
+  portion.block = problem.row_block(unit);
+  portion.pieces = __reduce_add_sync(kAllLanes, inside) + 1;
+  portion.first_block = first_worker * problem.geometry.cluster_blocks + problem.rank();
+  const int unit_lines = min(problem.rows - portion.block.first_row, Core::kRows) * Core::kValueSlabs;
+  const int share = ceil_div<unsigned>(unit_lines, portion.pieces);
+  portion.first_line = (problem.worker() - first_worker) * share;
+  portion.lines = max(min(share, unit_lines - portion.first_line), 0);
+  return portion;
+}
+
+template <class Core>
+class Merger {
+  using Element = typename Core::Element;
+  static constexpr int kSlabs = Core::kValueSlabs;
+  static constexpr int kUnitLines = Core::kRows * kSlabs;
+  // Loads that a thread has in flight. More pieces than this are summed in groups, then across groups.
+  static constexpr int kBatch = 8;
+  static constexpr int kMaxGroups = ceil_div(kMaxBlocks, kBatch);
+  static_assert(kMaxGroups <= kWarpThreads, "a lane takes one group");
+  // Covers lines * groups, with both rounded up.
+  static constexpr int kMaxSums = kUnitLines / 4 + kMaxGroups;
+
+  // Eight columns of a weighted sum of pieces.
+  struct Sum {
+    RowTotal total;
+    float values[8];
+  };
+
+ public:
+  struct Scratch {
+    float4 values[kMaxSums][kSlabColumns / 4];
+    RowTotal totals[kMaxSums];
+  };
+
+  // Called by the whole block, once all partial results are in memory.
+  static __device__ void run(const Problem& problem, const Portion (&portions)[2], Scratch (&scratch)[2]) {
+    // With two units to merge, each gets half of the block.
+    const bool both = portions[0].lines > 0 && portions[1].lines > 0;
+    const unsigned threads = both ? Core::kThreads / 2 : Core::kThreads;
+    const unsigned thread = thread_index();
+    const bool upper = thread >= threads;
+    const Merger merger{problem, portions[upper || portions[0].lines == 0], thread - upper * threads,
+                        threads};
+    if (merger.portion.pieces <= 2) {
+      merger.template merge_few<2>();
+    } else if (merger.portion.pieces <= 4) {
+      merger.template merge_few<4>();
+    } else if (merger.portion.pieces <= kBatch) {
+      merger.template merge_few<kBatch>();
+    } else {
+      merger.sum_groups(scratch[upper]);
+      sync_threads(kFirstBarrier + upper, threads);
+      merger.join_groups(scratch[upper]);
+    }
+  }
+
+  const Problem& problem;
+  const Portion portion;
+  const unsigned thread, threads;
+
+ private:
+  static constexpr int kFirstBarrier = 3;
+
+  template <int kPieces>
+  struct Pieces {
+    PartialHeader headers[kPieces];
+    Fragment values[kPieces];
+
+    __device__ Sum sum() const {
+      Sum sum = {{-FLT_MAX, 0.f}, {}};
+#pragma unroll
+      for (const PartialHeader& header : headers)
+        sum.total.reference = fmaxf(sum.total.reference, header.log2_sum_exp);
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) {
+        const float weight = fast_exp2(headers[i].log2_sum_exp - sum.total.reference);
+        sum.total.sum += weight;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          const float2 pair = unpack<Fp16>(values[i].word[j]);
+          sum.values[2 * j] += weight * headers[i].scale * pair.x;
+          sum.values[2 * j + 1] += weight * headers[i].scale * pair.y;
+        }
+      }
+      return sum;
+    }
+  };
+
+  // This thread's chunk of `line` in the pieces from `first` on. Those that do not exist get no weight.
+  template <int kPieces>
+  __device__ Pieces<kPieces> load(int line, int first) const {
+    const int stride = partial_slot(problem.geometry.cluster_blocks, false) * kUnitLines;
+    const int base =
+        partial_slot(portion.first_block, false) * kUnitLines + first * stride + portion.first_line + line;
+    const int count = line < portion.lines ? portion.pieces - first : 0;
+    Pieces<kPieces> pieces = {};
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const unsigned stored = base + i * stride + partial_slot(0, i == 0 && first == 0) * kUnitLines;
+      pieces.headers[i].log2_sum_exp = -INFINITY;
+      if (i < count) {
+        pieces.headers[i] = problem.partial_headers[stored];
+        pieces.values[i] = reinterpret_cast<const Fragment*>(
+            problem.partial_values)[stored * kSlabChunks + thread % kSlabChunks];
+      }
+    }
+    return pieces;
+  }
+
+  // Writes the line's lse if asked to. Returns the factor for its sums, and where they go.
+  __device__ float finish_line(unsigned line, RowTotal total, bool leads, Element*& target) const {
+    line += portion.first_line;
+    const QueryRow row = problem.query_row(portion.block, line / kSlabs);
+    target =
+        static_cast<Element*>(problem.out) + (int64_t{row.index} * kSlabs + line % kSlabs) * kSlabColumns;
+    return total.normaliser() *
+           finish_row(problem, portion.block.request, row, total.log2_sum_exp(), leads && line % kSlabs == 0);
+  }
+
+  template <int kPieces>
+  __device__ void merge_few() const {
+    constexpr int kLines = kBatch / kPieces;
+    const int step = threads / kSlabChunks;
+#pragma unroll 1
+    for (int first = thread / kSlabChunks; first < portion.lines; first += kLines * step) {
+      Pieces<kPieces> loaded[kLines];
+#pragma unroll
+      for (int i = 0; i < kLines; ++i) loaded[i] = load<kPieces>(first + i * step, 0);
+#pragma unroll
+      for (int i = 0; i < kLines; ++i) {
+        if (first + i * step >= portion.lines) break;
+        Sum sum = loaded[i].sum();
+        Element* target;
+        const float factor = finish_line(first + i * step, sum.total, thread % kSlabChunks == 0, target);
+#pragma unroll
+        for (float& value : sum.values) value *= factor;
+        reinterpret_cast<Fragment*>(target)[thread % kSlabChunks] = to_fragment<Element>(sum.values);
+      }
+    }
+  }
+
+  __device__ int groups() const { return ceil_div<unsigned>(portion.pieces, kBatch); }
+
+  __device__ void sum_groups(Scratch& scratch) const {
+    const float per_group = fast_reciprocal(portion.lines);
+#pragma unroll 1
+    for (int index = thread / kSlabChunks; index < portion.lines * groups(); index += threads / kSlabChunks) {
+      const int group = (index + 0.5f) * per_group;  // Exact at these sizes, and cheaper than a division.
+      const Sum sum = load<kBatch>(index - group * portion.lines, group * kBatch).sum();
+      scratch.totals[index] = sum.total;
+      float4* chunk = &scratch.values[index][thread % kSlabChunks * 2];
+      chunk[0] = {sum.values[0], sum.values[1], sum.values[2], sum.values[3]};
+      chunk[1] = {sum.values[4], sum.values[5], sum.values[6], sum.values[7]};
+    }
+  }
+
+  // A warp takes a line, and a lane two of its columns.
+  __device__ void join_groups(const Scratch& scratch) const {
+    const int lane = lane_index();
+#pragma unroll 1
+    for (int line = thread / kWarpThreads; line < portion.lines; line += threads / kWarpThreads) {
+      const RowTotal own =
+          lane < groups() ? scratch.totals[lane * portion.lines + line] : RowTotal{-FLT_MAX, 0.f};
+      RowTotal total = {warp_max(own.reference), 0.f};
+      const float own_weight = fast_exp2(own.reference - total.reference);
+      float2 sum = {};
+#pragma unroll 1
+      for (int first = 0; first < groups(); first += 6) {
+#pragma unroll
+        for (int group = first; group < first + 6; ++group) {
+          // Past the last group the weight is zero, and the last is read again.
+          const int index = min(group, groups() - 1) * portion.lines + line;
+          const float weight = __shfl_sync(kAllLanes, own_weight, group) * (group < groups());
+          const float2 pair = reinterpret_cast<const float2*>(scratch.values[index])[lane];
+          total.sum += weight * scratch.totals[index].sum;
+          sum.x += weight * pair.x;
+          sum.y += weight * pair.y;
+        }
+      }
+      Element* target;
+      const float factor = finish_line(line, total, lane == 0, target);
+      reinterpret_cast<uint32_t*>(target)[lane] = pack<Element>(sum.x * factor, sum.y * factor);
+    }
+  }
+};
+
+}  // namespace jax_mla::latent

@@ -1,0 +1,26 @@
+#include "latent/plan.cuh"
+
+namespace jax_mla::latent {
+namespace {
+
+constexpr int kThreads = 512;
+
+template <int kTileKeys>
+__global__ void __launch_bounds__(kThreads) plan_kernel(const PlanParams params, const Geometry geometry) {
+  __shared__ PlanScratch<kThreads> scratch;
+  const Cut cut = make_cut<kThreads, kTileKeys>(params.lengths, params.batch, geometry, scratch);
+  if (threadIdx.x < kPlanCuts) params.cuts[threadIdx.x] = cut;
+  if (threadIdx.x == 0) *params.stamp = {geometry.workers, kTileKeys};
+}
+
+}  // namespace
+
+void launch_plan(const PlanParams& params, cudaStream_t stream) {
+  const Geometry geometry(params.rows, params.kv_heads);
+  const auto kernel =
+      geometry.tile_keys == kWideTileKeys ? plan_kernel<kWideTileKeys> : plan_kernel<kNarrowTileKeys>;
+  const cudaLaunchConfig_t config{.gridDim = 1, .blockDim = kThreads, .stream = stream};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, params, geometry), "launching the planner");
+}
+
+}  // namespace jax_mla::latent

@@ -1,0 +1,77 @@
+// A decode call as its kernel sees it: the arguments, what the host derived from them, and index arithmetic.
+#pragma once
+
+#include <cutlass/fast_math.h>
+
+#include "common/copy.cuh"
+#include "common/fragment.cuh"
+#include "latent/geometry.h"
+
+namespace jax_mla::latent {
+
+// Describes one slab of one row of a partial result. Its values are stored as fp16 fractions of `scale`,
+// which has the range of f32 at half the traffic.
+struct alignas(8) PartialHeader {
+  float log2_sum_exp;
+  float scale;
+};
+
+// A block leaves at most two partial results: for the unit that it joins, and for the unit that it opens.
+constexpr int kPartialsPerBlock = 2;
+__device__ inline int partial_slot(int block, bool opens_unit) {
+  return block * kPartialsPerBlock + opens_unit;
+}
+
+// The rows of a unit that one block handles.
+struct RowBlock {
+  int request, kv_head;
+  int first_row;  // Rows count tokens, then heads within the kv head's group.
+};
+
+struct QueryRow {
+  int token, head;
+  int index;  // Into out, seen as a matrix.
+};
+
+struct Problem : DecodeParams {
+  Geometry geometry;
+  int rows;         // Per request and kv head.
+  int slot_stride;  // In elements.
+  float scale_log2;
+  cutlass::FastDivmod by_batch, by_row_groups, by_group_heads, by_page_size;
+
+  bool has_cache_maps;
+  CachePolicy cache_policy;
+
+  Fp16* partial_values;            // [slot, block_rows, dim_v]
+  PartialHeader* partial_headers;  // [slot, block_rows, dim_v / 64]
+
+  CUtensorMap query_maps[2];  // Boxes of one slab of a block's rows, from the nope and the rope part.
+  CUtensorMap cache_maps[2];  // Boxes of 8 consecutive slots, for each part of a stage.
+
+  explicit Problem(const DecodeParams& params);
+
+  // Clusters have one block or two.
+  __device__ int rank() const { return blockIdx.x & (geometry.cluster_blocks - 1); }
+  __device__ int worker() const { return blockIdx.x >> (geometry.cluster_blocks - 1); }
+
+  __device__ RowBlock row_block(int unit) const {
+    int request, row_group;
+    const int kv_head = by_row_groups.divmod(row_group, by_batch.divmod(request, unit));
+    return {request, kv_head, (row_group * geometry.cluster_blocks + rank()) * geometry.block_rows};
+  }
+
+  __device__ bool has_row(const RowBlock& block, int row) const { return block.first_row + row < rows; }
+
+  __device__ QueryRow query_row(const RowBlock& block, int row) const {
+    int head;
+    const int token = by_group_heads.divmod(head, block.first_row + row);
+    head += block.kv_head * by_group_heads.divisor;
+    return {token, head, (block.request * q_len + token) * heads + head};
+  }
+};
+
+void launch_narrow(const Problem& problem, cudaStream_t stream);
+void launch_wide(const Problem& problem, cudaStream_t stream);
+
+}  // namespace jax_mla::latent

@@ -1,0 +1,248 @@
+// The wide core: 64 query rows with warpgroup products.
+//
+// A 64 x 512 f32 output takes half of a multiprocessor's registers, so two *value* warpgroups hold half of
+// its columns each, and do nothing else. A third, the *score* warpgroup, keeps most of the queries in its
+// registers. That makes room for a third stage, and spares shared memory its largest stream of reads.
+#pragma once
+
+#include "common/registers.cuh"
+#include "common/wgmma.cuh"
+#include "latent/epilogue.cuh"
+#include "latent/loader.cuh"
+
+namespace jax_mla::latent {
+
+template <class Shape>
+struct WideLayout {
+  static constexpr int kTileKeys = kWideTileKeys;
+  // The slab after the values is free once the scores exist, and then carries the weights.
+  static constexpr int kStageSlabs = Shape::kValueSlabs + 1;
+  static constexpr int kStages = Shape::kValueSlabs > 4 ? 3 : 5;
+  // Halves of the values are freed and refilled separately, which hides a third of a copy's latency.
+  static constexpr int kParts = 2;
+  static constexpr __device__ int part_begin(int part) {
+    return part == 0 ? 0 : part == 1 ? wide_first_part(Shape::kValueSlabs) : Shape::kKeySlabs;
+  }
+};
+
+template <class Shape>
+struct WideCore : Shape, WideLayout<Shape> {
+  using Element = typename Shape::Element;
+  using Ring = Pipeline<WideLayout<Shape>>;
+  using WideLayout<Shape>::kTileKeys;
+  using WideLayout<Shape>::kStages;
+  using WideLayout<Shape>::part_begin;
+  using Shape::kKeySlabs;
+  using Shape::kValueSlabs;
+
+  static constexpr int kRows = kWideRows;
+  static constexpr bool kMayPair = true;
+  static constexpr int kThreads = 4 * kWarpgroupThreads;
+  static constexpr int kValueWarps = 8;
+  static constexpr int kOwnSlabs = kValueSlabs / 4;  // Of each part, for each value warpgroup.
+  static constexpr int kKeySteps = kTileKeys / 16;
+
+  // The queries' first slabs pass through one stage into registers. The rest stay in shared memory, in as
+  // many copies as there can be pieces in the ring.
+  static constexpr int kRegisterSlabs = Ring::kStageBytes / (kRows * kSlabBytes);
+  static constexpr int kResidentSlabs = kKeySlabs - kRegisterSlabs;
+  static constexpr int kResidentCopies = (kStages + 1) / 2;
+  static_assert(kStages % 2 == 1, "an even ring needs one more copy of the resident queries");
+
+  struct Shared {
+    alignas(kAtomBytes) uint8_t stages[kStages][Ring::kStageBytes];
+    uint8_t resident_queries[kResidentCopies][kRows * kResidentSlabs * kSlabBytes];
+    StagingAtom staging[kValueWarps];
+    // Indexed by a thread's pair of rows.
+    float2 rescale[kStages][kRows / 2];
+    RowTotal totals[Ring::kPieceSlots][kRows / 2][2];
+    Ring ring;
+    Barrier weights_ready[kStages];
+
+    __device__ void init(const Problem& problem) {
+      ring.init(kValueWarps * problem.geometry.cluster_blocks);
+      for (Barrier& barrier : weights_ready) barrier.init(kWarpgroupThreads / kWarpThreads);
+    }
+    __device__ SharedAddress stage(int index) const { return shared_address(stages[index]); }
+    __device__ SharedAddress resident(unsigned piece) const {
+      return shared_address(resident_queries[piece % kResidentCopies]);
+    }
+    __device__ SharedAddress query_slab(int index, int piece, int slab) const {
+      if (slab < kRegisterSlabs) return stage(index) + slab * kRows * kSlabBytes;
+      return resident(piece) + (slab - kRegisterSlabs) * kRows * kSlabBytes;
+    }
+  };
+
+  static __device__ void run(const Problem& problem, Shared& shared, const Share& share) {
+    constexpr int kValue = 160, kScore = 152, kLoad = 40;
+    const int warp = warp_index();
+    if (warp < kValueWarps) {
+      const RegisterAllowance<kThreads, kValue> registers;
+      accumulate_values(problem, shared, warp_uniform(share.pieces()), warp);
+    } else if (warp < kValueWarps + 4) {
+      const RegisterAllowance<kThreads, kScore> registers;
+      compute_weights(problem, shared, warp_uniform(share.pieces()), warp % 4);
+    } else {
+      const RegisterAllowance<kThreads, kLoad> registers;
+      Loader<WideCore>(problem, shared, warp % 4).run(share);
+    }
+  }
+
+ private:
+  static constexpr int kScoreBarrier = 1;
+
+  using Queries = Fragment[kRegisterSlabs][4];
+  using Scores = float[kTileKeys / 2];
+
+  static __device__ void compute_weights(const Problem& problem, Shared& shared, int pieces, int warp) {
+    const int lane = lane_index();
+    const int row_pair = 8 * warp + lane_row();
+    Ring& ring = shared.ring;
+    typename Ring::Cursor cursor;
+    for (int index = 0; index < pieces; ++index) {
+      ring.full[cursor.stage][0].wait(cursor.phase);
+      Queries queries;
+      take_queries(queries, problem, shared, cursor.stage, index, warp);
+      int previous_stage = cursor.stage;
+      cursor.advance();
+
+      const auto& piece = ring.piece(index);
+      const int end_key = warp_uniform(piece.first_key + piece.tiles * kTileKeys);
+      const Interval seen_by_all = {warp_uniform(piece.seen_by_all.begin),
+                                    warp_uniform(piece.seen_by_all.end)};
+      OnlineSoftmax softmax;
+      // A tile's weights are announced only when most of the next tile's scores have been issued. The value
+      // product then fills the tensor cores during that tile's softmax, instead of competing with its scores.
+      bool owes_signal = false, landed = false;
+      for (int key = warp_uniform(piece.first_key); key < end_key; key += kTileKeys) {
+        if (!landed) ring.full[cursor.stage][0].wait(cursor.phase);
+
+        Scores scores;
+        const auto keys = summed_over_columns(shared.stage(cursor.stage), Ring::kGroupBytes);
+        const auto resident = summed_over_columns(shared.resident(index));
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int slab = 0; slab < kKeySlabs; ++slab) {
+          if (slab == part_begin(1) - 1) landed = ring.full[cursor.stage][1].has_completed(cursor.phase);
+          if (slab == part_begin(1)) {
+            wgmma_commit();
+            if (!landed) ring.full[cursor.stage][1].wait(cursor.phase);
+            cute::warpgroup_arrive();
+          }
+          if (slab == kKeySlabs - 2) shared.weights_ready[previous_stage].arrive_if(owes_signal);
+#pragma unroll
+          for (int step = 0; step < 4; ++step) {
+            const auto right = keys + (slab * kAtomBytes + 32 * step);
+            if (slab < kRegisterSlabs) {
+              wgmma<Element>(scores, queries[slab][step], right, slab + step > 0);
+            } else {
+              wgmma<Element>(scores, resident + ((slab - kRegisterSlabs) * kRows * kSlabBytes + 32 * step),
+                             right);
+            }
+          }
+        }
+        wgmma_commit();
+        const bool needs_mask = !seen_by_all.covers(key, kTileKeys);
+        wgmma_wait(scores);
+
+        if (needs_mask) mask_scores(scores, problem, piece, 16 * warp, key);
+        shared.rescale[cursor.stage][row_pair] = softmax.update(scores, problem.scale_log2);
+        previous_stage = cursor.stage;
+        cursor.advance();
+        // Asked before the stores, so that the answer does not queue behind them.
+        landed = ring.full[cursor.stage][0].has_completed(cursor.phase);
+        store_weights(scores, shared.stage(previous_stage), warp);
+        owes_signal = lane == 0;
+      }
+
+      if (piece.is_invalid()) softmax.invalidate();
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        shared.totals[index % unsigned{Ring::kPieceSlots}][row_pair][half] = softmax.total(half);
+      }
+      __syncwarp();
+      shared.weights_ready[previous_stage].arrive_if(lane == 0);
+    }
+  }
+
+  static __device__ void take_queries(Queries& queries, const Problem& problem, Shared& shared, int stage,
+                                      int piece, int warp) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int slab = 0; slab < kRegisterSlabs; ++slab) {
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        queries[slab][step] =
+            load_matrices(shared.query_slab(stage, piece, slab) + fragment_offset(16 * warp, step));
+      }
+    }
+    __syncwarp();
+    // The value warps skip this stage, so each score warp stands in for two of them, for both parts.
+    shared.ring.empty[stage][lane % 2].arrive_in_block_if(lane / 4,
+                                                          lane / 4 < problem.geometry.cluster_blocks);
+    shared.weights_ready[stage].arrive_if(lane == 0);
+  }
+
+  // Each group of 8 keys gets its weights, for all 64 rows, in its own last atom, without a swizzle.
+  static __device__ void store_weights(const Scores& weights, SharedAddress stage, int warp) {
+    // They overwrite keys that a slower warp may still be multiplying.
+    sync_threads(kScoreBarrier, kWarpgroupThreads);
+    const int lane = lane_index();
+    const SharedAddress row = stage + kValueSlabs * kAtomBytes + lane / 16 * Ring::kGroupBytes +
+                              (16 * warp + lane % 16) * kChunkBytes;
+#pragma unroll
+    for (int step = 0; step < kKeySteps; ++step) {
+      store_matrices(row + 2 * step * Ring::kGroupBytes, to_fragment<Element>(weights + 8 * step));
+    }
+    __syncwarp();
+  }
+
+  static __device__ void accumulate_values(const Problem& problem, Shared& shared, int pieces, int warp) {
+    constexpr int kOwnColumns = kOwnSlabs * kSlabColumns;
+    const int lane = lane_index();
+    const int row_pair = warp % 4 * 8 + lane_row();
+    const int first_slab = warp / 4 * kOwnSlabs;
+    typename Ring::Cursor cursor;
+    for (int index = 0; index < pieces; ++index) {
+      cursor.advance();  // Past the queries.
+      const Piece& piece = shared.ring.piece(index);
+      float output[kOwnColumns] = {};
+      int tile = 0;
+      do {
+        shared.weights_ready[cursor.stage].wait(cursor.phase);
+        const float2 rescale = shared.rescale[cursor.stage][row_pair];
+        const int tiles = piece.tiles;
+        fence_async_proxy();  // For the weights, and for gathered rows.
+        if (tile > 0) rescale_rows(output, rescale);
+        const SharedAddress stage = shared.stage(cursor.stage);
+        const Operand<Major::K> weights(stage + kValueSlabs * kAtomBytes, Ring::kGroupBytes,
+                                        kAtomRows * kChunkBytes, false);
+        const auto values = summed_over_rows(stage + first_slab * kAtomBytes, kAtomBytes, Ring::kGroupBytes);
+        wgmma_begin(output);
+#pragma unroll
+        for (int part = 0; part < 2; ++part) {
+#pragma unroll
+          for (int step = 0; step < kKeySteps; ++step) {
+            wgmma<Element>(columns<kOwnColumns>(output, part * kOwnColumns),
+                           weights + 2 * step * Ring::kGroupBytes,
+                           values + (2 * step * Ring::kGroupBytes + part_begin(part) * kAtomBytes));
+          }
+          wgmma_commit();
+        }
+        const bool releases = lane < problem.geometry.cluster_blocks;
+        cute::warpgroup_wait<1>();
+        shared.ring.empty[cursor.stage][0].arrive_in_block_if(lane, releases);
+        wgmma_wait(output);
+        shared.ring.empty[cursor.stage][1].arrive_in_block_if(lane, releases);
+        cursor.advance();
+        if (++tile == warp_uniform(tiles)) break;
+      } while (true);
+
+      store_piece<Shape, 2>(problem, piece, output,
+                            shared.totals[index % unsigned{Ring::kPieceSlots}][row_pair], warp % 4 * 16,
+                            first_slab, shared.staging[warp]);
+    }
+  }
+};
+
+}  // namespace jax_mla::latent

@@ -1,0 +1,71 @@
+"""Chooses between the kernels and the portable path."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_mla._cuda import extension
+from jax_mla._transforms import Operation
+
+Implementation = Literal["cuda", "xla"]
+Backend = Literal["cuda", "xla", "by_platform"]
+
+
+def choose_backend(
+    implementation: Implementation | None, why_unsupported: Callable[[], str | None]
+) -> Backend:
+    """`why_unsupported` gives the reason, if any, why the kernels cannot take this call's arguments."""
+    if implementation not in (None, *get_args(Implementation)):
+        raise ValueError(f"implementation is {implementation!r}; expected 'cuda', 'xla' or None.")
+    if implementation == "xla":
+        return "xla"
+    reason = why_unsupported() or extension.why_unavailable()
+    if reason is None:
+        return implementation or "by_platform"
+    if implementation == "cuda":
+        raise ValueError(f"implementation='cuda' is not possible: {reason}. Use implementation='xla'.")
+    if extension.nvidia_devices():
+        _warn_once(reason)
+    return "xla"
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"jax_mla is using its slower portable path: {reason}. Pass implementation='xla' to silence this.",
+        stacklevel=5,
+    )
+
+
+def on_backend(backend: Backend, cuda: Operation, xla: Operation) -> Operation:
+    if backend == "by_platform":
+        return lambda operands: jax.lax.platform_dependent(operands, cuda=cuda, default=xla)
+    return cuda if backend == "cuda" else xla
+
+
+def require_platform(backend: Backend, array: jax.Array) -> jax.Array:
+    """Returns `array`. If the kernels were demanded, compiling it for anything but CUDA raises."""
+    return _only_on_cuda.bind(array) if backend == "cuda" else array
+
+
+def _refuse_platform(context: Any, _: Any) -> Any:
+    platforms = ", ".join(context.platforms or context.module_context.platforms)
+    raise ValueError(
+        f"implementation='cuda' is not possible: this call runs on {platforms}, not on an NVIDIA GPU. "
+        "Use implementation=None or 'xla'."
+    )
+
+
+# The platform is known only at lowering, where XLA would merely report a missing handler.
+_only_on_cuda = Primitive("jax_mla_only_on_cuda")
+_only_on_cuda.def_impl(jax.jit(_only_on_cuda.bind))
+_only_on_cuda.def_abstract_eval(lambda array: array)
+mlir.register_lowering(_only_on_cuda, _refuse_platform)
+mlir.register_lowering(_only_on_cuda, lambda _, array: [array], platform="cuda")
+batching.defvectorized(_only_on_cuda)
+ad.deflinear2(_only_on_cuda, lambda cotangent, _: [cotangent])
