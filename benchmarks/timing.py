@@ -1,9 +1,11 @@
 """One timing method for JAX and torch.
 
 A Python dispatch costs more than a small kernel, so calls are chained inside one `jit` or one CUDA graph, and
-several chains are queued before the time is read. Contenders take turns, since the GPU's clock follows load.
+chains are queued back to back. The time of a burst of one chain is subtracted, which removes the latency of
+starting and of waiting. Contenders take turns, since the GPU's clock follows its load.
 """
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -16,13 +18,14 @@ from benchmarks.case import Chain
 
 _BURST_SECONDS = 0.01
 _REST_SECONDS = 0.02
-_SAMPLES = 5
+_SAMPLES = 7
+_GRAPH_CALLS = 6  # XLA records a CUDA graph only for chains this long.
 _ROTATED_BYTES = 400e6  # Eight times an H100's L2.
 
 
 def chain_length(bytes_per_call: int) -> int:
     """How many sets of buffers it takes for every call to find the L2 cold."""
-    return min(max(round(_ROTATED_BYTES / bytes_per_call), 4), 64)
+    return min(max(round(_ROTATED_BYTES / bytes_per_call), _GRAPH_CALLS), 64)
 
 
 def to_jax(tensors: Any) -> Any:
@@ -59,18 +62,23 @@ def _burst(chain: Chain, launches: int) -> float:
     for _ in range(launches - 1):
         chain.launch()
     chain.wait(chain.launch())
-    return (time.perf_counter() - start) / launches
+    return time.perf_counter() - start
+
+
+def _seconds_per_launch(chain: Chain, launches: int) -> float:
+    time.sleep(_REST_SECONDS)
+    _burst(chain, 1)  # Wakes the GPU.
+    short = _burst(chain, 1)
+    return (_burst(chain, 1 + launches) - short) / launches
 
 
 def microseconds_per_call(chains: dict[str, Chain]) -> dict[str, float]:
-    launches = {}
-    for name, chain in chains.items():
-        _burst(chain, 2)
-        launches[name] = max(round(_BURST_SECONDS / _burst(chain, 2)), 1)
+    launches = {
+        name: math.ceil(_BURST_SECONDS / min(_burst(chain, 2) / 2 for _ in range(2)))
+        for name, chain in chains.items()
+    }
     samples: dict[str, list[float]] = {name: [] for name in chains}
     for _ in range(_SAMPLES):
         for name, chain in chains.items():
-            time.sleep(_REST_SECONDS)
-            _burst(chain, 1)  # Wakes the GPU.
-            samples[name].append(_burst(chain, launches[name]) / chain.calls * 1e6)
+            samples[name].append(_seconds_per_launch(chain, launches[name]) / chain.calls * 1e6)
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -37,56 +37,72 @@ __device__ inline float sink_factor(float sink, float log2_sum_exp) {
 }
 
 // The running state of this thread's two rows.
+//
+// The reference need not be a row's maximum, only close enough that no weight overflows. So a tile is first
+// weighed against the old reference, and the maximum is sought only if the weights come out large.
 struct OnlineSoftmax {
-  // The reference trails the true maximum by up to this much, so that the output is seldom rescaled.
-  // Weights then reach 256, which fp16 holds.
+  // The reference moves once the maximum is this far above it. Weights stay far below fp16's limit.
   static constexpr float kSlack = 8.f;
 
   // Finite, so that a fully masked tile gives weights of zero rather than NaN.
   float reference[2] = {-FLT_MAX, -FLT_MAX};
   float sum[2] = {0.f, 0.f};
 
-  // Turns scores into weights in place, and returns the factors for the output accumulated so far.
-  // `scale_log2` must be positive.
-  template <int kFloats>
-  __device__ float2 update(float (&scores)[kFloats], float scale_log2) {
-    float largest[2], rescale[2] = {1.f, 1.f};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      largest[half] = fmaxf(scores[2 * half], scores[2 * half + 1]);
-#pragma unroll
-      for (int i = 4 + 2 * half; i < kFloats; i += 4)
-        largest[half] = fmaxf(largest[half], fmaxf(scores[i], scores[i + 1]));
-      largest[half] *= scale_log2;
+  // Turns scores into weights, and returns the factors for the output accumulated so far. `scale_log2` must
+  // be positive. `first` only saves the attempt that is bound to fail.
+  template <class Element, int kSteps>
+  __device__ float2 update(const float (&scores)[8 * kSteps], Fragment (&weights)[kSteps], float scale_log2,
+                           bool first) {
+    // A thread has 4 * kSteps weights in each row, so a larger sum means that one is above the slack.
+    constexpr float kLargeSum = 4 * kSteps * (1 << static_cast<int>(kSlack));
+    float2 added, rescale = {1.f, 1.f};
+    if (!first) [[likely]]
+      added = weigh<Element>(scores, weights, scale_log2);
+    if (first || __any_sync(kAllLanes, fmaxf(added.x, added.y) > kLargeSum)) [[unlikely]] {
+      rescale = {move_reference(scores, 0, scale_log2), move_reference(scores, 1, scale_log2)};
+      added = weigh<Element>(scores, weights, scale_log2);
     }
-    // A vote is far cheaper than shuffles, which queue behind the tensor cores' reads of shared memory.
-    if (__any_sync(kAllLanes, largest[0] > reference[0] + kSlack || largest[1] > reference[1] + kSlack)) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float peak = row_max(largest[half]);
-        const float moved = peak > reference[half] + kSlack ? peak : reference[half];
-        rescale[half] = fast_exp2(reference[half] - moved);
-        reference[half] = moved;
-        sum[half] *= rescale[half];
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kFloats; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], scale_log2, -reference[half_of(i)]));
-      sum[half_of(i)] += scores[i];
-    }
-    return {rescale[0], rescale[1]};
+    sum[0] = sum[0] * rescale.x + added.x;
+    sum[1] = sum[1] * rescale.y + added.y;
+    return rescale;
   }
 
   // Makes both rows' results NaN.
   __device__ void invalidate() { sum[0] = sum[1] = NAN; }
 
   __device__ RowTotal total(int half) const { return {reference[half], row_sum(sum[half])}; }
+
+ private:
+  template <class Element, int kSteps>
+  __device__ float2 weigh(const float (&scores)[8 * kSteps], Fragment (&weights)[kSteps],
+                          float scale_log2) const {
+    float sums[2];
+#pragma unroll
+    for (int pair = 0; pair < 4 * kSteps; ++pair) {
+      const float low = fast_exp2(fmaf(scores[2 * pair], scale_log2, -reference[pair % 2]));
+      const float high = fast_exp2(fmaf(scores[2 * pair + 1], scale_log2, -reference[pair % 2]));
+      sums[pair % 2] = pair < 2 ? low + high : sums[pair % 2] + (low + high);
+      weights[pair / 4].word[pair % 4] = pack<Element>(low, high);
+    }
+    return {sums[0], sums[1]};
+  }
+
+  template <int kFloats>
+  __device__ float move_reference(const float (&scores)[kFloats], int half, float scale_log2) {
+    float largest = fmaxf(scores[2 * half], scores[2 * half + 1]);
+#pragma unroll
+    for (int i = 4 + 2 * half; i < kFloats; i += 4) largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
+    largest = row_max(largest) * scale_log2;
+    const float before = reference[half];
+    reference[half] = largest > before + kSlack ? largest : before;
+    return fast_exp2(before - reference[half]);
+  }
 };
 
 template <int kFloats>
 __device__ inline void rescale_rows(float (&output)[kFloats], float2 factors) {
-  if (__all_sync(kAllLanes, factors.x == 1.f && factors.y == 1.f)) return;
+  if (__all_sync(kAllLanes, factors.x == 1.f && factors.y == 1.f)) [[likely]]
+    return;
 #pragma unroll
   for (int i = 0; i < kFloats; ++i) output[i] *= half_of(i) ? factors.y : factors.x;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cute/arch/cluster_sm90.hpp>
 
 namespace jax_mla {
 
@@ -35,6 +36,9 @@ __device__ inline int lane_index() {
 }
 
 __device__ inline int warp_index() { return warp_uniform(threadIdx.x / kWarpThreads); }
+
+// True in one lane, always the same. Unlike a test of the lane's index, it leaves the warp's values uniform.
+__device__ inline bool elect_one() { return cute::elect_one_sync(); }
 
 // One instruction, on floats recoded so that they order as integers.
 __device__ inline float warp_max(float value) {

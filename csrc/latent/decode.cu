@@ -31,7 +31,8 @@ Problem::Problem(const DecodeParams& params)
       cache_policy(geometry.row_groups == 1 ? CachePolicy::EVICT_FIRST : CachePolicy::EVICT_NORMAL),
       partial_values(static_cast<Fp16*>(scratch)),
       partial_headers(
-          reinterpret_cast<PartialHeader*>(partial_values + partial_lines(rows, dim_v) * kSlabColumns)) {
+          reinterpret_cast<PartialHeader*>(partial_values + partial_lines(rows, dim_v) * kSlabColumns)),
+      portions(reinterpret_cast<Portion*>(partial_headers + partial_lines(rows, dim_v))) {
   const auto query_map = [&](const void* data, int columns) {
     const int64_t row_bytes = columns * kElementBytes;
     return make_tensor_map(data, {{columns, kElementBytes, kSlabColumns},
@@ -57,7 +58,8 @@ Problem::Problem(const DecodeParams& params)
 }
 
 int64_t decode_scratch_bytes(int rows, int dim_v) {
-  return partial_lines(rows, dim_v) * (kSlabBytes + sizeof(PartialHeader));
+  return partial_lines(rows, dim_v) * (kSlabBytes + sizeof(PartialHeader)) +
+         kMaxBlocks * kPartialsPerBlock * sizeof(Portion);
 }
 
 void launch_decode(const DecodeParams& params, cudaStream_t stream) {

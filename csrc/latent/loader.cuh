@@ -25,19 +25,14 @@ class Loader {
     for (int index = 0; index < share.pieces(); ++index) {
       bool invalid;
       const Piece piece = make_piece<Core::kTileKeys>(problem, share, index, invalid);
-      int key = piece.first_key + warp * kKeysPerWarp + lane_index() % kKeysPerWarp;
-      int entry = Source::fetch_entry(problem, piece, key);
+      Source source(problem, piece, piece.first_key + warp * kKeysPerWarp + lane_index() % kKeysPerWarp);
       pass_stage();
-      shared.ring.piece(index).invalid[warp] = invalid;
-
+      bool& flag = shared.ring.piece(index).invalid[warp];
+      flag = invalid;
+      const int kv_head = warp_uniform(piece.block.kv_head);
 #pragma unroll 1
-      for (int tiles_left = piece.tiles; tiles_left > 0; --tiles_left) {
-        const int slot = Source::slot(problem, piece, key, entry);
-        key += Core::kTileKeys;
-        entry = Source::fetch_entry(problem, piece, key);
-        if (slot == kInvalidSlot) shared.ring.piece(index).invalid[warp] = true;
-        __syncwarp();
-        load_keys(slot, piece.block.kv_head);
+      for (int tiles_left = warp_uniform(piece.tiles); tiles_left > 0; --tiles_left) {
+        load_keys(source.next(Core::kTileKeys), kv_head, flag);
       }
     }
   }
@@ -48,7 +43,7 @@ class Loader {
       const RowBlock block = problem.row_block(share.begin.unit + index);
 #pragma unroll
       for (int part = 0; part < Ring::kParts; ++part) await(part);
-      if (lane_index() == 0) {
+      if (elect_one()) {
 #pragma unroll
         for (int slab = 0; slab < Core::kKeySlabs; ++slab) {
           const int column = slab * kSlabColumns;
@@ -61,7 +56,7 @@ class Loader {
       }
       bool invalid;
       const Piece piece = make_piece<Core::kTileKeys>(problem, share, index, invalid);
-      if (lane_index() == 0) {
+      if (elect_one()) {
         static_cast<Piece&>(shared.ring.piece(index)) = piece;
         full(0).arrive_expecting(Core::kRows * Core::kKeySlabs * kSlabBytes);
         if (Ring::kParts == 2) full(1).arrive_if(true);
@@ -90,47 +85,66 @@ class Loader {
 
   // Lane r holds the slot of this warp's row r. Runs of 8 slots go through the copy engine, which takes
   // fewer instructions and can serve both blocks of a cluster with one read. Anything else is gathered.
-  __device__ void load_keys(int slot, int kv_head) {
+  __device__ void load_keys(int slot, int kv_head, bool& invalid) {
     const int lane = lane_index();
     const SharedAddress rows =
         shared.stage(cursor.stage) + warp * (kKeysPerWarp / kAtomRows) * Ring::kGroupBytes;
     const int2 runs = {__shfl_sync(kAllLanes, slot, 0), __shfl_sync(kAllLanes, slot, kAtomRows)};
     const int own_run = lane & kAtomRows ? runs.y : runs.x;
-    if (problem.has_cache_maps && __all_sync(kAllLanes, own_run >= 0 && slot == own_run + lane % kAtomRows)) {
-      if (lane == 0) copy_runs(rows, runs, kv_head);
+    if (__all_sync(kAllLanes, problem.has_cache_maps & (own_run >= 0) & (slot == own_run + lane % kAtomRows)))
+        [[likely]] {
+      if (Core::kMayPair && problem.geometry.cluster_blocks == 2) {
+        copy_run_to_pair(rows + problem.rank() * Ring::kGroupBytes, problem.rank() ? runs.y : runs.x,
+                         kv_head);
+      } else {
+        copy_runs(rows, runs, kv_head);
+      }
     } else {
+      if (slot == kInvalidSlot) invalid = true;
       gather(rows, slot, kv_head);
     }
     cursor.advance();
   }
 
+  static constexpr __device__ int part_bytes(int part) {
+    return kKeysPerWarp * (Core::part_begin(part + 1) - Core::part_begin(part)) * kSlabBytes;
+  }
+
   __device__ void copy_runs(SharedAddress rows, int2 runs, int kv_head) {
-    const bool paired = Core::kMayPair && problem.geometry.cluster_blocks == 2;
-    const int own_run = problem.rank() ? runs.y : runs.x;
+#pragma unroll
+    for (int part = 0; part < Ring::kParts; ++part) {
+      const int slab = Core::part_begin(part);
+      await(part);
+      if (elect_one()) {
+        copy_box(rows + slab * kAtomBytes, problem.cache_maps[part], {0, runs.x, slab, kv_head}, full(part),
+                 problem.cache_policy);
+        copy_box(rows + slab * kAtomBytes + Ring::kGroupBytes, problem.cache_maps[part],
+                 {0, runs.y, slab, kv_head}, full(part), problem.cache_policy);
+        full(part).arrive_expecting(part_bytes(part));
+      }
+    }
+  }
+
+  // Each block of the pair copies one of the two runs, for both.
+  __device__ void copy_run_to_pair(SharedAddress rows, int run, int kv_head) {
     // A pair consumes keys as fast as memory delivers them, and three stages do not cover the latency. Single
     // blocks saturate memory as it is, and only lose from deeper queues.
-    if (paired && !shared.ring.empty[cursor.stage][0].has_completed(cursor.previous_phase())) {
+    if (elect_one()) {
 #pragma unroll
       for (int part = 0; part < Ring::kParts; ++part) {
-        prefetch_box(problem.cache_maps[part], {0, own_run, Core::part_begin(part), kv_head},
+        prefetch_box(problem.cache_maps[part], {0, run, Core::part_begin(part), kv_head},
                      problem.cache_policy);
       }
     }
 #pragma unroll
     for (int part = 0; part < Ring::kParts; ++part) {
       const int slab = Core::part_begin(part);
-      const SharedAddress target = rows + slab * kAtomBytes;
-      const CUtensorMap& map = problem.cache_maps[part];
       await(part);
-      if (paired) {
-        copy_box_to_pair(target + problem.rank() * Ring::kGroupBytes, map, {0, own_run, slab, kv_head},
+      if (elect_one()) {
+        copy_box_to_pair(rows + slab * kAtomBytes, problem.cache_maps[part], {0, run, slab, kv_head},
                          full(part), problem.cache_policy);
-      } else {
-        copy_box(target, map, {0, runs.x, slab, kv_head}, full(part), problem.cache_policy);
-        copy_box(target + Ring::kGroupBytes, map, {0, runs.y, slab, kv_head}, full(part),
-                 problem.cache_policy);
+        full(part).arrive_expecting(part_bytes(part));
       }
-      full(part).arrive_expecting(kKeysPerWarp * (Core::part_begin(part + 1) - slab) * kSlabBytes);
     }
   }
 

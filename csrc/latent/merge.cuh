@@ -10,13 +10,6 @@
 
 namespace jax_mla::latent {
 
-struct alignas(16) Portion {
-  RowBlock block;
-  int pieces;
-  int first_block;  // The one that opened the unit.
-  int first_line, lines;
-};
-
 // Called by a warp, for the unit that this worker joins or for the one that it opens.
 template <class Core>
 __device__ inline Portion find_portion(const Problem& problem, const Cut* cuts, bool opened) {
@@ -62,20 +55,23 @@ class Merger {
     float values[8];
   };
 
- public:
-  struct Scratch {
+  struct GroupSums {
     float4 values[kMaxSums][kSlabColumns / 4];
     RowTotal totals[kMaxSums];
   };
 
+ public:
+  using Scratch = GroupSums[kPartialsPerBlock];
+
   // Called by the whole block, once all partial results are in memory.
-  static __device__ void run(const Problem& problem, const Portion (&portions)[2], Scratch (&scratch)[2]) {
+  static __device__ void run(const Problem& problem, const Portion* portions, Scratch& scratch) {
     // With two units to merge, each gets half of the block.
-    const bool both = portions[0].lines > 0 && portions[1].lines > 0;
+    const Portion joined = portions[0], opened = portions[1];
+    const bool both = joined.lines > 0 && opened.lines > 0;
     const unsigned threads = both ? Core::kThreads / 2 : Core::kThreads;
     const unsigned thread = thread_index();
     const bool upper = thread >= threads;
-    const Merger merger{problem, portions[upper || portions[0].lines == 0], thread - upper * threads,
+    const Merger merger{problem, upper || joined.lines == 0 ? opened : joined, thread - upper * threads,
                         threads};
     if (merger.portion.pieces <= 2) {
       merger.template merge_few<2>();
@@ -177,7 +173,7 @@ class Merger {
 
   __device__ int groups() const { return ceil_div<unsigned>(portion.pieces, kBatch); }
 
-  __device__ void sum_groups(Scratch& scratch) const {
+  __device__ void sum_groups(GroupSums& scratch) const {
     const float per_group = fast_reciprocal(portion.lines);
 #pragma unroll 1
     for (int index = thread / kSlabChunks; index < portion.lines * groups(); index += threads / kSlabChunks) {
@@ -191,7 +187,7 @@ class Merger {
   }
 
   // A warp takes a line, and a lane two of its columns.
-  __device__ void join_groups(const Scratch& scratch) const {
+  __device__ void join_groups(const GroupSums& scratch) const {
     const int lane = lane_index();
 #pragma unroll 1
     for (int line = thread / kWarpThreads; line < portion.lines; line += threads / kWarpThreads) {

@@ -67,6 +67,7 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
  private:
   using Queries = Fragment[kKeySlabs][2];
   using Scores = float[kTileKeys / 2];
+  using Weights = Fragment[kTileKeys / 16];
   using Output = float[kOwnSlabs * kSlabColumns / 2];
 
   static __device__ void attend(const Problem& problem, Shared& shared, int pieces, int warp) {
@@ -111,9 +112,12 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
             reinterpret_cast<float4&>(scores[4 * group]) = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
           }
           const int key = piece.first_key + tile * kTileKeys;
-          if (!piece.seen_by_all.covers(key, kTileKeys)) mask_scores(scores, problem, piece, first_row, key);
-          rescale_rows(output, softmax.update(scores, problem.scale_log2));
-          add_values(output, scores, shared.stage(cursor.stage) + first_slab * kAtomBytes);
+          if (!piece.seen_by_all.covers(key, kTileKeys)) [[unlikely]]
+            mask_scores(scores, problem, piece, first_row, key);
+          Weights weights;
+          const float2 rescale = softmax.update<Element>(scores, weights, problem.scale_log2, tile == 0);
+          if (tile > 0) rescale_rows(output, rescale);
+          add_values(output, weights, shared.stage(cursor.stage) + first_slab * kAtomBytes);
         }
         release();
       }
@@ -149,10 +153,10 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
     }
   }
 
-  static __device__ void add_values(Output& output, const Scores& weights, SharedAddress values) {
+  static __device__ void add_values(Output& output, const Weights& weights, SharedAddress values) {
 #pragma unroll
     for (int key = 0; key < kTileKeys; key += 16) {
-      const Fragment left = to_fragment<Element>(weights + key / 2);
+      const Fragment& left = weights[key / 16];
 #pragma unroll
       for (int step = 0; step < 4 * kOwnSlabs; ++step) {
         const Fragment value =

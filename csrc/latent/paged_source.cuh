@@ -8,20 +8,40 @@ namespace jax_mla::latent {
 constexpr int kNoSlot = -1;       // Nothing there: the row reads as zeros.
 constexpr int kInvalidSlot = -2;  // Likewise, and the request's result becomes NaN.
 
-// The lookup has two steps, so that a loader can issue copies while the next entry is on its way.
-struct PagedSource {
-  static __device__ int fetch_entry(const Problem& problem, const Piece& piece, int key) {
-    // Bounded by the table, not the length, whose own load may still be in flight.
-    const int column = problem.by_page_size.div(key);
-    if (column >= problem.max_pages) return 0;
-    return __ldg(problem.block_table + int64_t{piece.block.request} * problem.max_pages + column);
+// Follows one lane's key from tile to tile, with the next table entry always on its way. It has no branches,
+// each of which would cost the loader as much as ten instructions.
+class PagedSource {
+ public:
+  __device__ PagedSource(const Problem& problem, const Piece& piece, int key)
+      : problem(problem),
+        pages(problem.block_table + int64_t{piece.block.request} * problem.max_pages),
+        length(piece.length),
+        key(key) {
+    fetch();
   }
 
-  static __device__ int slot(const Problem& problem, const Piece& piece, int key, int page) {
-    if (key >= piece.length) return kNoSlot;
-    if (page < 0 || page >= problem.pages) return kInvalidSlot;
-    return page * problem.page_size + problem.by_page_size.rem(key);
+  // Returns the current key's slot, and moves on by `step` keys.
+  __device__ int next(int step) {
+    const int found =
+        static_cast<unsigned>(page) < problem.pages ? page * problem.page_size + offset : kInvalidSlot;
+    const int slot = key < length ? found : kNoSlot;
+    key += step;
+    fetch();
+    return slot;
   }
+
+ private:
+  __device__ void fetch() {
+    const auto [column, remainder] = problem.by_page_size.divide(key);
+    offset = remainder;
+    // Bounded by the table, not the length, whose own load may still be in flight.
+    if (column < problem.max_pages) page = __ldg(pages + column);
+  }
+
+  const Problem& problem;
+  const int* const pages;
+  const int length;
+  int key, offset, page = 0;
 };
 
 }  // namespace jax_mla::latent

@@ -21,6 +21,10 @@ struct Piece {
 struct Share {
   Cut begin, end;
 
+  explicit __device__ Share(const Cut* cuts)
+      : begin{warp_uniform(cuts[0].unit), warp_uniform(cuts[0].tile)},
+        end{warp_uniform(cuts[1].unit), warp_uniform(cuts[1].tile)} {}
+
   __device__ int pieces() const { return end.unit - begin.unit + (end.tile > 0); }
 };
 
@@ -36,7 +40,7 @@ __device__ inline Piece make_piece(const Problem& problem, const Share& share, i
   Piece piece;
   piece.block = problem.row_block(unit);
   const int length = __ldg(problem.lengths + piece.block.request);
-  invalid = length < 0 || length > problem.max_pages * problem.page_size;
+  invalid = static_cast<unsigned>(length) > problem.max_pages * problem.page_size;
   piece.length = invalid ? 0 : length;
 
   const int first_tile = index == 0 ? share.begin.tile : 0;

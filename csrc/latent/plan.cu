@@ -1,3 +1,4 @@
+#include "common/launch.cuh"
 #include "latent/plan.cuh"
 
 namespace jax_mla::latent {
@@ -19,8 +20,7 @@ void launch_plan(const PlanParams& params, cudaStream_t stream) {
   const Geometry geometry(params.rows, params.kv_heads);
   const auto kernel =
       geometry.tile_keys == kWideTileKeys ? plan_kernel<kWideTileKeys> : plan_kernel<kNarrowTileKeys>;
-  const cudaLaunchConfig_t config{.gridDim = 1, .blockDim = kThreads, .stream = stream};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, params, geometry), "launching the planner");
+  launch(kernel, {1, kThreads, stream}, ordinary(), params, geometry);
 }
 
 }  // namespace jax_mla::latent

@@ -1,9 +1,8 @@
 // A decode call as its kernel sees it: the arguments, what the host derived from them, and index arithmetic.
 #pragma once
 
-#include <cutlass/fast_math.h>
-
 #include "common/copy.cuh"
+#include "common/divisor.h"
 #include "common/fragment.cuh"
 #include "latent/geometry.h"
 
@@ -33,18 +32,27 @@ struct QueryRow {
   int index;  // Into out, seen as a matrix.
 };
 
+// What one block merges of one unit.
+struct alignas(16) Portion {
+  RowBlock block;
+  int pieces;
+  int first_block;  // The one that opened the unit.
+  int first_line, lines;
+};
+
 struct Problem : DecodeParams {
   Geometry geometry;
   int rows;         // Per request and kv head.
   int slot_stride;  // In elements.
   float scale_log2;
-  cutlass::FastDivmod by_batch, by_row_groups, by_group_heads, by_page_size;
+  Divisor by_batch, by_row_groups, by_group_heads, by_page_size;
 
   bool has_cache_maps;
   CachePolicy cache_policy;
 
   Fp16* partial_values;            // [slot, block_rows, dim_v]
   PartialHeader* partial_headers;  // [slot, block_rows, dim_v / 64]
+  Portion* portions;               // [slot]
 
   CUtensorMap query_maps[2];  // Boxes of one slab of a block's rows, from the nope and the rope part.
   CUtensorMap cache_maps[2];  // Boxes of 8 consecutive slots, for each part of a stage.
@@ -56,17 +64,16 @@ struct Problem : DecodeParams {
   __device__ int worker() const { return blockIdx.x >> (geometry.cluster_blocks - 1); }
 
   __device__ RowBlock row_block(int unit) const {
-    int request, row_group;
-    const int kv_head = by_row_groups.divmod(row_group, by_batch.divmod(request, unit));
+    const auto [group, request] = by_batch.divide(unit);
+    const auto [kv_head, row_group] = by_row_groups.divide(group);
     return {request, kv_head, (row_group * geometry.cluster_blocks + rank()) * geometry.block_rows};
   }
 
   __device__ bool has_row(const RowBlock& block, int row) const { return block.first_row + row < rows; }
 
   __device__ QueryRow query_row(const RowBlock& block, int row) const {
-    int head;
-    const int token = by_group_heads.divmod(head, block.first_row + row);
-    head += block.kv_head * by_group_heads.divisor;
+    const auto [token, in_group] = by_group_heads.divide(block.first_row + row);
+    const int head = block.kv_head * by_group_heads.value + in_group;
     return {token, head, (block.request * q_len + token) * heads + head};
   }
 };

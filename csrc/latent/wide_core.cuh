@@ -74,16 +74,16 @@ struct WideCore : Shape, WideLayout<Shape> {
   };
 
   static __device__ void run(const Problem& problem, Shared& shared, const Share& share) {
-    constexpr int kValue = 160, kScore = 152, kLoad = 40;
+    constexpr int kEven = even_registers(kThreads), kValue = 160, kScore = 152, kLoad = 40;
     const int warp = warp_index();
     if (warp < kValueWarps) {
-      const RegisterAllowance<kThreads, kValue> registers;
-      accumulate_values(problem, shared, warp_uniform(share.pieces()), warp);
+      resize_registers<kEven, kValue>();
+      accumulate_values(problem, shared, share.pieces(), warp);
     } else if (warp < kValueWarps + 4) {
-      const RegisterAllowance<kThreads, kScore> registers;
-      compute_weights(problem, shared, warp_uniform(share.pieces()), warp % 4);
+      resize_registers<kEven, kScore>();
+      compute_weights(problem, shared, share.pieces(), warp % 4);
     } else {
-      const RegisterAllowance<kThreads, kLoad> registers;
+      resize_registers<kEven, kLoad>();
       Loader<WideCore>(problem, shared, warp % 4).run(share);
     }
   }
@@ -93,6 +93,7 @@ struct WideCore : Shape, WideLayout<Shape> {
 
   using Queries = Fragment[kRegisterSlabs][4];
   using Scores = float[kTileKeys / 2];
+  using Weights = Fragment[kKeySteps];
 
   static __device__ void compute_weights(const Problem& problem, Shared& shared, int pieces, int warp) {
     const int lane = lane_index();
@@ -107,14 +108,15 @@ struct WideCore : Shape, WideLayout<Shape> {
       cursor.advance();
 
       const auto& piece = ring.piece(index);
-      const int end_key = warp_uniform(piece.first_key + piece.tiles * kTileKeys);
+      const int first_key = warp_uniform(piece.first_key),
+                end_key = first_key + warp_uniform(piece.tiles) * kTileKeys;
       const Interval seen_by_all = {warp_uniform(piece.seen_by_all.begin),
                                     warp_uniform(piece.seen_by_all.end)};
       OnlineSoftmax softmax;
       // A tile's weights are announced only when most of the next tile's scores have been issued. The value
       // product then fills the tensor cores during that tile's softmax, instead of competing with its scores.
       bool owes_signal = false, landed = false;
-      for (int key = warp_uniform(piece.first_key); key < end_key; key += kTileKeys) {
+      for (int key = first_key; key < end_key; key += kTileKeys) {
         if (!landed) ring.full[cursor.stage][0].wait(cursor.phase);
 
         Scores scores;
@@ -145,13 +147,16 @@ struct WideCore : Shape, WideLayout<Shape> {
         const bool needs_mask = !seen_by_all.covers(key, kTileKeys);
         wgmma_wait(scores);
 
-        if (needs_mask) mask_scores(scores, problem, piece, 16 * warp, key);
-        shared.rescale[cursor.stage][row_pair] = softmax.update(scores, problem.scale_log2);
+        if (needs_mask) [[unlikely]]
+          mask_scores(scores, problem, piece, 16 * warp, key);
         previous_stage = cursor.stage;
         cursor.advance();
-        // Asked before the stores, so that the answer does not queue behind them.
+        // Asked now, so that the answer arrives during the softmax.
         landed = ring.full[cursor.stage][0].has_completed(cursor.phase);
-        store_weights(scores, shared.stage(previous_stage), warp);
+        Weights weights;
+        shared.rescale[previous_stage][row_pair] =
+            softmax.update<Element>(scores, weights, problem.scale_log2, key == first_key);
+        store_weights(weights, shared.stage(previous_stage), warp);
         owes_signal = lane == 0;
       }
 
@@ -184,7 +189,7 @@ struct WideCore : Shape, WideLayout<Shape> {
   }
 
   // Each group of 8 keys gets its weights, for all 64 rows, in its own last atom, without a swizzle.
-  static __device__ void store_weights(const Scores& weights, SharedAddress stage, int warp) {
+  static __device__ void store_weights(const Weights& weights, SharedAddress stage, int warp) {
     // They overwrite keys that a slower warp may still be multiplying.
     sync_threads(kScoreBarrier, kWarpgroupThreads);
     const int lane = lane_index();
@@ -192,7 +197,7 @@ struct WideCore : Shape, WideLayout<Shape> {
                               (16 * warp + lane % 16) * kChunkBytes;
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step) {
-      store_matrices(row + 2 * step * Ring::kGroupBytes, to_fragment<Element>(weights + 8 * step));
+      store_matrices(row + 2 * step * Ring::kGroupBytes, weights[step]);
     }
     __syncwarp();
   }
