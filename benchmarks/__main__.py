@@ -15,13 +15,17 @@ import torch
 from tqdm import tqdm
 
 import jax_mla
-from benchmarks import decode, report, timing
+from benchmarks import decode, prefill, report, timing
 from benchmarks.case import OURS, Case, Chain
 
 SUITES: dict[str, Sequence[Case]] = {
     "decode": decode.MAIN,
     "decode-options": decode.OPTIONS,
     "decode-models": decode.MODELS,
+    "prefill-forward": prefill.FORWARD,
+    "prefill-backward": prefill.BACKWARD,
+    "prefill-options": prefill.OPTIONS,
+    "prefill-models": prefill.MODELS,
 }
 _AGREEMENT = 0.02  # Relative RMS difference. Rounding to bf16 accounts for about a quarter of it.
 

@@ -5,6 +5,7 @@ chains are queued back to back. The time of a burst of one chain is subtracted, 
 starting and of waiting. Contenders take turns, since the GPU's clock follows its load.
 """
 
+import functools
 import math
 import statistics
 import time
@@ -23,9 +24,9 @@ _GRAPH_CALLS = 6  # XLA records a CUDA graph only for chains this long.
 _ROTATED_BYTES = 400e6  # Eight times an H100's L2.
 
 
-def chain_length(bytes_per_call: int) -> int:
+def chain_length(bytes_per_call: int, fewest: int | None = None) -> int:
     """How many sets of buffers it takes for every call to find the L2 cold."""
-    return min(max(round(_ROTATED_BYTES / bytes_per_call), _GRAPH_CALLS), 64)
+    return min(max(round(_ROTATED_BYTES / bytes_per_call), fewest or _GRAPH_CALLS), 64)
 
 
 def to_jax(tensors: Any) -> Any:
@@ -36,22 +37,26 @@ def to_jax(tensors: Any) -> Any:
 def jax_chain(function: Callable[..., Any], own: Sequence[Any], *shared: Any) -> Chain:
     """Chains `function(*buffers, *shared)` over the `buffers` in `own`."""
 
-    # Only the first result of later calls is returned, since every returned buffer costs host time.
     def chain(own: Sequence[Any], *shared: Any) -> Any:
-        first, *rest = (function(*buffers, *shared) for buffers in own)
-        return first, [results[0] for results in rest]
+        return [function(*buffers, *shared) for buffers in own]
 
     compiled = jax.jit(chain).lower(own, *shared).compile()
-    first, _ = jax.block_until_ready(compiled(own, *shared))
+    first = jax.block_until_ready(compiled(own, *shared))[0]
     results = [torch.from_dlpack(array).clone() for array in first]
     torch.cuda.synchronize()
     return Chain(lambda: compiled(own, *shared)[0][0], jax.block_until_ready, len(own), results)
 
 
+@functools.cache
+def torch_stream() -> Any:
+    return torch.cuda.Stream()
+
+
 def torch_chain(function: Callable[..., Any], own: Sequence[Any], *shared: Any) -> Chain:
+    torch.cuda.synchronize()
     results = function(*own[0], *shared)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=torch_stream()):
         outputs = [function(*buffers, *shared) for buffers in own]
     kept_alive = (function, own, shared, outputs)  # A graph does not own the tensors that it uses.
     return Chain(lambda: (graph.replay(), kept_alive), lambda _: torch.cuda.synchronize(), len(own), results)

@@ -1,6 +1,8 @@
 """Chooses between the kernels and the portable path."""
 
 import functools
+import inspect
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal, get_args
@@ -14,6 +16,8 @@ from jax_mla._transforms import Operation
 
 Implementation = Literal["cuda", "xla"]
 Backend = Literal["cuda", "xla", "by_platform"]
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def choose_backend(
@@ -38,7 +42,8 @@ def choose_backend(
 def _warn_once(reason: str) -> None:
     warnings.warn(
         f"jax_mla is using its slower portable path: {reason}. Pass implementation='xla' to silence this.",
-        stacklevel=5,
+        stacklevel=1
+        + next(i for i, frame in enumerate(inspect.stack(0)) if not frame.filename.startswith(_PACKAGE)),
     )
 
 

@@ -77,6 +77,8 @@ def split_array(name: str, value: Split, axes: str, **sizes: int) -> tuple[jax.A
     if value[1] is None:
         return nope, None
     leading = dict(zip(axes.split()[:-1], nope.shape, strict=False))
+    if "kv_heads" in leading and np.shape(value[1])[-2:-1] == (1,):
+        leading["kv_heads"] = 1  # The key's rope part may be shared.
     rope = float_array(f"{name}'s rope part", value[1], axes, **leading)
     if rope.dtype != nope.dtype:
         raise TypeError(f"{name}'s parts have dtypes {nope.dtype} and {rope.dtype}; expected the same.")

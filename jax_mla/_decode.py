@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,16 @@ from jax_mla._backend import Backend, Implementation, choose_backend, on_backend
 from jax_mla._cuda import decode as cuda
 from jax_mla._cuda import extension
 from jax_mla._settings import DecodeSettings
-from jax_mla._transforms import Axes, Operands, distribute, fold_vmap, present, vary_like, vary_together
+from jax_mla._transforms import (
+    Axes,
+    Operands,
+    distribute,
+    fold_vmap,
+    present,
+    refuse_derivatives,
+    vary_like,
+    vary_together,
+)
 from jax_mla._xla import decode as xla
 
 _MAX_KEYS = 2**30
@@ -197,12 +206,6 @@ def _decode(operands: Operands, settings: DecodeSettings, backend: Backend) -> t
         f"{'_' if 'table' in operands else 'batch'} _ {'heads' if operands['cache'].shape[2] > 1 else '_'} _"
     )
     axes = dataclasses.replace(_AXES, operands={**_AXES.operands, "cache": cache_axes})
-    operation = jax.custom_jvp(distribute(on_shard, axes, (settings, backend)))
-    operation.defjvp(_refuse_gradients)
+    message = "flash_mla_with_kvcache is not differentiable. Apply jax.lax.stop_gradient to its inputs."
+    operation = refuse_derivatives(distribute(on_shard, axes, (settings, backend)), message)
     return operation(vary_together(operands | {"q": require_platform(backend, operands["q"])}))
-
-
-def _refuse_gradients(*_: Any) -> NoReturn:
-    raise NotImplementedError(
-        "flash_mla_with_kvcache is not differentiable. Apply jax.lax.stop_gradient to its inputs."
-    )

@@ -1,6 +1,12 @@
 """The static arguments of each operation, as both back ends receive them."""
 
 import dataclasses
+from typing import NamedTuple
+
+import jax
+
+from jax_mla._masks import MaskRule
+from jax_mla._transforms import Operands
 
 
 @dataclasses.dataclass(frozen=True)
@@ -9,3 +15,27 @@ class DecodeSettings:
     dim_v: int
     scale: float
     causal: bool
+
+
+class View(NamedTuple):
+    """Some columns of an operand, which may be packed with others."""
+
+    operand: str
+    first: int
+    width: int
+
+    def of(self, operands: Operands) -> jax.Array:
+        return operands[self.operand][..., self.first : self.first + self.width]
+
+
+@dataclasses.dataclass(frozen=True)
+class PrefillSettings:
+    q: View
+    k: View
+    v: View
+    scale: float
+    rule: MaskRule
+    deterministic: bool
+    wants_max_logits: bool
+    attends_itself: bool
+    """Every query is also a key with the same segment and position, so no query or key is left out."""

@@ -6,7 +6,7 @@ shard. `fold_vmap` goes around a kernel call inside it, and turns a mapped axis 
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +64,15 @@ def vary_like(array: jax.Array, *others: jax.Array) -> jax.Array:
 
 def vary_together(operands: Operands) -> Operands:
     return {name: vary_like(array, *operands.values()) for name, array in operands.items()}
+
+
+def refuse_derivatives(operation: Operation, message: str) -> Operation:
+    def refuse(*_: Any) -> NoReturn:
+        raise NotImplementedError(message)
+
+    guarded = jax.custom_jvp(operation)
+    guarded.defjvp(refuse)
+    return guarded
 
 
 def distribute(operation: Operation, axes: Axes, settings: object) -> Operation:

@@ -55,6 +55,70 @@ def decode(q, cache, table, lengths, dim_v, scale=None, causal=False, sink=None,
     return out, np.where(lse == -np.inf, np.inf, lse)
 
 
+def visible_pairs(q_positions, k_positions, causal=False, window=None, chunk=None):
+    q, k = np.asarray(q_positions)[:, None], np.asarray(k_positions)[None]
+    visible = np.ones((q.size, k.size), bool)
+    if causal:
+        visible &= k <= q
+    if window is not None:
+        visible &= np.abs(q - k) < window
+    if chunk is not None:
+        visible &= q // chunk == k // chunk
+    return visible
+
+
+def prefill(q, k, v, visible, scale, sink, d_out, d_lse, round_to=None):
+    """One sequence, `[tokens, heads, dim]`. Returns its results and their gradients, by name."""
+    rounded = (lambda x: x) if round_to is None else (lambda x: f64(x.astype(round_to)))
+    group = q.shape[1] // k.shape[1]
+    # Tokens that take no part may hold NaN.
+    q, d_out = (np.where(visible.any(axis=1)[:, None], f64(x).swapaxes(0, 1), 0) for x in (q, d_out))
+    k, v = (
+        np.where(visible.any(axis=0)[:, None], f64(x).swapaxes(0, 1), 0).repeat(group, axis=0) for x in (k, v)
+    )
+    out, lse = attend(q, k, v, visible, scale, sink, round_to)
+
+    logits = np.where(visible, q @ k.swapaxes(1, 2) * scale, -np.inf)
+    safe_lse = np.where(np.isinf(lse), 0, lse)[..., None]
+    p = np.exp(logits - safe_lse)
+    # The sink is one more logit, whose value is zero.
+    with_sink = safe_lse if sink is None else np.logaddexp(safe_lse, f64(sink)[:, None, None])
+    weights = np.exp(logits - with_sink)
+    delta = (d_out * out).sum(axis=-1, keepdims=True)
+    d_logits = weights * (d_out @ v.swapaxes(1, 2) - delta) + p * np.where(
+        visible, f64(d_lse).T[..., None], 0
+    )
+    d_logits = rounded(d_logits)
+
+    def per_kv_head(gradient):
+        return rounded(gradient.reshape(len(gradient) // group, group, *gradient.shape[1:]).sum(axis=1))
+
+    results = {
+        "out": out,
+        "lse": lse,
+        "max_logits": logits.max(axis=-1, initial=-np.inf),
+        "dq": rounded(d_logits @ k * scale),
+        "dk": per_kv_head(d_logits.swapaxes(1, 2) @ q * scale),
+        "dv": per_kv_head(rounded(weights).swapaxes(1, 2) @ d_out),
+        "d_sink": (np.expm1(safe_lse - with_sink) * delta)[..., 0],
+    }
+    return {name: array.swapaxes(0, 1) for name, array in results.items()}
+
+
+def assert_gradient_close(actual, exact, plain):
+    """Like `assert_rows_close`, but against the plain implementation's total and worst row.
+
+    A row's error comes mostly from one rounded number, its delta, so single rows compare by chance.
+    """
+    step = max(float(ml_dtypes.finfo(actual.dtype).eps), 1e-4)
+    assert actual.shape == exact.shape
+    error, plain_error, size = (
+        np.linalg.norm(x, axis=-1) for x in (f64(actual) - exact, plain - exact, exact)
+    )
+    for measure in (np.linalg.norm, lambda rows: rows.max(initial=0)):
+        assert measure(error) <= 2 * measure(plain_error) + step / 4 * measure(size) + 1e-4
+
+
 def assert_rows_close(actual, exact, plain):
     """Each row's error is at most twice the plain implementation's, plus a quarter of a rounding step."""
     # In f32, the error of the logits outweighs the roundings that `plain` models.

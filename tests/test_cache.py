@@ -65,6 +65,8 @@ def test_empty_writes():
 
 @pytest.mark.parametrize("kv_format", ["bf16", "fp16"])
 def test_donated_write_is_in_place(kv_format):
+    if kv_format == "bf16" and jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11):
+        pytest.xfail("this XLA scatters bf16 through f32 on a CPU")
     cache = jax_mla.init_kv_cache(256, 64, kv_format=kv_format)
     arguments = (jnp.ones((8, 512), cache.dtype), jnp.ones((8, 64), cache.dtype), cache, jnp.arange(8))
     write = jax.jit(jax_mla.concat_and_cache_mla, donate_argnums=2).lower(*arguments).compile()

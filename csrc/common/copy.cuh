@@ -21,7 +21,13 @@ __device__ inline void copy_chunk_async(SharedAddress target, const void* source
       : "memory");
 }
 
-__device__ inline void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// The same for one value of 4 or 8 bytes.
+template <class Value>
+__device__ inline void copy_value_async(Value& target, const Value* source, bool valid) {
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, skip; }"
+               ::"r"(shared_address(&target)), "l"(source), "r"(int{valid}), "n"(sizeof(Value))
+               : "memory");
+}
 
 // Copies the box of a rank-4 tensor map that starts at `at`.
 __device__ inline void copy_box(SharedAddress target, const CUtensorMap& map, int4 at, Barrier& landed,
@@ -45,7 +51,7 @@ __device__ inline void copy_box_to_pair(SharedAddress target, const CUtensorMap&
       : "memory");
 }
 
-__device__ inline void prefetch_box(const CUtensorMap& map, int4 at, CachePolicy policy) {
+__device__ inline void prefetch_box(const CUtensorMap& map, int4 at, CachePolicy policy = CachePolicy::EVICT_NORMAL) {
   asm volatile(
       "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
       "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(static_cast<uint64_t>(policy)));

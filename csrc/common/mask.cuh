@@ -1,21 +1,22 @@
-// Masks by position. Each leaves a query one interval of keys.
+// Applies masks to accumulators.
 #pragma once
 
 #include <cmath>
 
 #include "common/fragment.cuh"
+#include "common/mask_rule.h"
 
 namespace jax_mla {
 
-struct Interval {
-  int begin, end;
-
-  __device__ bool covers(int first, int count) const { return begin <= first && first + count <= end; }
-};
-
-// The keys, out of `length`, that the query at `position` attends.
-__device__ inline Interval visible_keys(int position, int length, bool causal) {
-  return {0, causal ? min(length, position + 1) : length};
+// The positions that `position` sees.
+__device__ inline Interval visible_from(int position, const MaskRule& rule) {
+  Interval visible = {position - rule.before, position + rule.after + 1};
+  if (rule.chunk > 0) [[unlikely]] {
+    const int remainder = position % rule.chunk;
+    const int first = position - remainder - (remainder < 0 ? rule.chunk : 0);
+    visible = {max(visible.begin, first), min(visible.end, first + rule.chunk)};
+  }
+  return visible;
 }
 
 // Hides the scores of one of this thread's two rows outside `visible`, in a tile that starts at `first_key`.

@@ -36,6 +36,18 @@ __device__ inline float sink_factor(float sink, float log2_sum_exp) {
   return log2_sum_exp == -INFINITY ? 0.f : fast_reciprocal(1.f + fast_exp2(sink * kLog2E - log2_sum_exp));
 }
 
+// The largest of this thread's scores in one of its rows.
+template <int kFloats>
+__device__ inline float largest_of(const float (&scores)[kFloats], int half) {
+  float even = scores[2 * half], odd = scores[2 * half + 1];
+#pragma unroll
+  for (int i = 4 + 2 * half; i < kFloats; i += 4) {
+    even = fmaxf(even, scores[i]);
+    odd = fmaxf(odd, scores[i + 1]);
+  }
+  return fmaxf(even, odd);
+}
+
 // The running state of this thread's two rows.
 //
 // The reference need not be a row's maximum, only close enough that no weight overflows. So a tile is first
@@ -89,10 +101,7 @@ struct OnlineSoftmax {
 
   template <int kFloats>
   __device__ float move_reference(const float (&scores)[kFloats], int half, float scale_log2) {
-    float largest = fmaxf(scores[2 * half], scores[2 * half + 1]);
-#pragma unroll
-    for (int i = 4 + 2 * half; i < kFloats; i += 4) largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
-    largest = row_max(largest) * scale_log2;
+    const float largest = row_max(largest_of(scores, half)) * scale_log2;
     const float before = reference[half];
     reference[half] = largest > before + kSlack ? largest : before;
     return fast_exp2(before - reference[half]);

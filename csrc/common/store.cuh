@@ -6,10 +6,16 @@
 namespace jax_mla {
 
 // A predicated store. The compiler would branch, and so keep apart the work on either side.
-__device__ inline void store_if(bool condition, uint4* target, uint4 bytes) {
+__device__ inline void store_if(bool condition, void* target, uint4 bytes) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(target),
       "r"(bytes.x), "r"(bytes.y), "r"(bytes.z), "r"(bytes.w), "r"(int{condition}));
+}
+
+// Adds atomically, without waiting for the old value.
+__device__ inline void add_if(bool condition, float4* target, float4 four) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(target),
+               "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w), "r"(int{condition}));
 }
 
 // One warp's scratch for turning fragments into rows.
@@ -17,13 +23,11 @@ struct alignas(kSlabBytes) StagingAtom {
   uint4 chunks[kAtomBytes / kChunkBytes];
 };
 
-// Stores a warp's accumulator. For each half, `rows` is the index of this thread's row in the matrix at
-// `target`, or negative to leave it out, and `factors` scales it. `slab_of` maps the accumulator's slabs to
-// the matrix's.
-template <class Element, int kFloats, class SlabOf>
-__device__ inline void store_rows(const float (&values)[kFloats], const float (&factors)[2], Element* target,
-                                  const int (&rows)[2], int row_stride, SlabOf slab_of,
-                                  StagingAtom& staging) {
+// Rounds a warp's accumulator and calls store(row, slab, chunk, bytes), with 8 neighbouring lanes on each
+// line. For each half, `factors` scales this thread's row, and `rows` is the label that `store` gets for it.
+template <class Element, int kFloats, class Store>
+__device__ inline void store_rows(const float (&values)[kFloats], const float (&factors)[2], const int (&rows)[2],
+                                  StagingAtom& staging, Store store) {
   constexpr int kSlabFloats = kSlabColumns / 2;
   const int lane = lane_index();
   const int chunk = lane % kSlabChunks;
@@ -57,10 +61,7 @@ __device__ inline void store_rows(const float (&values)[kFloats], const float (&
       }
       __syncwarp();
 #pragma unroll
-      for (int pass = 0; pass < 2; ++pass) {
-        Element* line = target + int64_t{line_rows[pass]} * row_stride + slab_of(slab) * kSlabColumns;
-        store_if(line_rows[pass] >= 0, reinterpret_cast<uint4*>(line) + chunk, bytes[pass]);
-      }
+      for (int pass = 0; pass < 2; ++pass) store(line_rows[pass], slab, chunk, bytes[pass]);
     }
   }
 }

@@ -38,6 +38,9 @@ __device__ inline Operand<Major::K> summed_over_columns(SharedAddress start, int
   return {start, 0, group_bytes, true};
 }
 
+// Where step `step` of 16 columns starts, in a tile of `rows` rows that is stored slab after slab.
+__device__ constexpr int step_offset(int step, int rows) { return step / 4 * rows * kSlabBytes + step % 4 * 32; }
+
 // A swizzled tile that is summed along its rows. A step of 16 rows is two groups.
 __device__ inline Operand<Major::MN> summed_over_rows(SharedAddress start, int slab_bytes,
                                                       int group_bytes = kAtomBytes) {

@@ -5,9 +5,6 @@
 namespace jax_mla {
 namespace {
 
-using Ints = ffi::Buffer<ffi::S32>;
-using Floats = ffi::Buffer<ffi::F32>;
-
 ffi::Error plan(cudaStream_t stream, Ints lengths, ffi::Result<Ints> cuts, ffi::Result<Ints> stamp,
                 int32_t rows, int32_t kv_heads) {
   return report_errors([&] {

@@ -10,8 +10,13 @@ namespace jax_mla {
 
 namespace ffi = xla::ffi;
 
+using Ints = ffi::Buffer<ffi::S32>;
+using Floats = ffi::Buffer<ffi::F32>;
+
 XLA_FFI_DECLARE_HANDLER_SYMBOL(PlanHandler);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(DecodeHandler);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(PrefillForwardHandler);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(PrefillBackwardHandler);
 
 // Runs a handler's body. XLA raises whatever goes wrong in it as a Python exception.
 template <class Body>
@@ -38,8 +43,8 @@ int axis_size(const Buffer& buffer, int axis) {
 
 // An absent operand is passed as an empty array.
 template <class Value, class Buffer>
-const Value* data_or_null(const Buffer& buffer) {
-  return buffer.element_count() == 0 ? nullptr : static_cast<const Value*>(buffer.untyped_data());
+Value* data_or_null(const Buffer& buffer) {
+  return buffer.element_count() == 0 ? nullptr : static_cast<Value*>(buffer.untyped_data());
 }
 
 }  // namespace jax_mla

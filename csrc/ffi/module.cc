@@ -2,6 +2,7 @@
 
 #include "ffi/handlers.h"
 #include "latent/decode.h"
+#include "prefill/prefill.h"
 
 namespace nb = nanobind;
 
@@ -11,11 +12,17 @@ NB_MODULE(_kernels, module) {
   nb::dict handlers;
   handlers["jax_mla_plan"] = nb::capsule(reinterpret_cast<void*>(PlanHandler));
   handlers["jax_mla_decode"] = nb::capsule(reinterpret_cast<void*>(DecodeHandler));
+  handlers["jax_mla_prefill_forward"] = nb::capsule(reinterpret_cast<void*>(PrefillForwardHandler));
+  handlers["jax_mla_prefill_backward"] = nb::capsule(reinterpret_cast<void*>(PrefillBackwardHandler));
   module.attr("handlers") = handlers;
   module.attr("jaxlib_version") = JAX_MLA_JAXLIB_VERSION;
   module.attr("plan_cuts") = latent::kPlanCuts;
 
   module.def("decode_scratch_bytes", latent::decode_scratch_bytes);
+  module.def("prefill_tiling", [](int dim, int dim_v, bool backward) {
+    const prefill::Tiling tiling = prefill::tiling_for(dim, dim_v, backward);
+    return nb::make_tuple(tiling.dim, tiling.own_rows, tiling.other_rows);
+  });
   module.def("driver_is_too_old", [] {
     int version;  // Zero without a driver.
     check_cuda(cudaDriverGetVersion(&version), "reading the driver's version");

@@ -23,13 +23,16 @@ template <class Shape, int kParts, int kFloats>
 __device__ inline void store_piece(const Problem& problem, const Piece& piece, const float (&output)[kFloats],
                                    const RowTotal (&totals)[2], int first_row, int first_slab,
                                    StagingAtom& staging) {
-  constexpr int kColumns = Shape::kValueSlabs * kSlabColumns;
   constexpr int kOwnSlabs = 2 * kFloats / kSlabColumns, kPartSlabs = kOwnSlabs / kParts;
   static_assert(kOwnSlabs <= 4, "the four lanes of a row write one header each");
   const auto slab_of = [](int own) {
     return own / kPartSlabs * (Shape::kValueSlabs / kParts) + own % kPartSlabs;
   };
-  const int first_column = first_slab * kSlabColumns;
+  const auto into = [&](void* matrix) {
+    return [&, lines = static_cast<uint4*>(matrix) + first_slab * kSlabChunks](int row, int slab, int chunk, uint4 bytes) {
+      store_if(row >= 0, lines + chunk + (int64_t{row} * Shape::kValueSlabs + slab_of(slab)) * kSlabChunks, bytes);
+    };
+  };
   const int lane_in_row = lane_index() % 4;
   const RowBlock block = piece.block;
   if (!problem.has_row(block, first_row)) return;
@@ -46,8 +49,7 @@ __device__ inline void store_piece(const Problem& problem, const Piece& piece, c
           totals[half].normaliser() * finish_row(problem, block.request, query, totals[half].log2_sum_exp(),
                                                  rows[half] >= 0 && first_slab == 0 && lane_in_row == 0);
     }
-    store_rows(output, factors, static_cast<typename Shape::Element*>(problem.out) + first_column, rows,
-               kColumns, slab_of, staging);
+    store_rows<typename Shape::Element>(output, factors, rows, staging, into(problem.out));
   } else {
     float largest[4] = {1e-30f, 1e-30f, 1e-30f, 1e-30f};  // Keeps the reciprocal finite.
 #pragma unroll
@@ -68,7 +70,7 @@ __device__ inline void store_piece(const Problem& problem, const Piece& piece, c
             headers[half];
       }
     }
-    store_rows(output, factors, problem.partial_values + first_column, rows, kColumns, slab_of, staging);
+    store_rows<Fp16>(output, factors, rows, staging, into(problem.partial_values));
   }
 }
 

@@ -30,7 +30,8 @@ struct Share {
 
 __device__ inline Interval keys_of_row(const Problem& problem, const Piece& piece, int row) {
   const int position = piece.length - problem.q_len + problem.query_row(piece.block, row).token;
-  return visible_keys(position, piece.length, problem.causal);
+  const MaskRule rule = {MaskRule::kUnbounded, problem.causal ? 0 : MaskRule::kUnbounded, 0};
+  return {0, min(visible_from(position, rule).end, piece.length)};
 }
 
 // Describes piece `index` of a share. Sets `invalid` if its request's length is impossible.

@@ -4,12 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mla._cuda.extension import KERNEL_DTYPES, absent, kernels
+from jax_mla._cuda.extension import KERNEL_DTYPES, SLAB_COLUMNS, absent, kernels
 from jax_mla._settings import DecodeSettings
 from jax_mla._transforms import Operands
 
 _DIMS = ((576, 512), (512, 512), (320, 256), (288, 256))
-_SLAB_COLUMNS = 64
 
 
 def why_unsupported(operands: Operands, settings: DecodeSettings) -> str | None:
@@ -44,7 +43,7 @@ def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...
     lse = jax.ShapeDtypeStruct((batch, heads, q_len), jnp.float32)
     if out.size == 0:
         return jnp.zeros(out.shape, out.dtype), jnp.zeros(lse.shape, lse.dtype)
-    if q_rope is not None and q.shape[-1] % _SLAB_COLUMNS:
+    if q_rope is not None and q.shape[-1] % SLAB_COLUMNS:
         q, q_rope = jnp.concatenate([q, q_rope], axis=-1), None
 
     def by_kv_head(part: jax.Array) -> jax.Array:

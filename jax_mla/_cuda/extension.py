@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import jaxlib
 
 KERNEL_DTYPES = (jnp.bfloat16, jnp.float16)
+SLAB_COLUMNS = 64  # The kernels read a split input in place if it is split at a multiple of this.
 
 
 @functools.cache

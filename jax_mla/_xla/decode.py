@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from jax_mla._settings import DecodeSettings
 from jax_mla._transforms import Operands, vary_like
+from jax_mla._xla.rows import join_parts
 from jax_mla._xla.softmax import OnlineSoftmax, accumulator_dtype, product, sink_factor
 
 # Gathered rows and logits of one step of the loop, across the batch.
@@ -18,8 +19,7 @@ def _block_keys(elements_per_key: int, capacity: int) -> int:
 
 def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...]:
     q, cache, table, lengths = (operands[name] for name in ("q", "cache", "table", "lengths"))
-    if "q_rope" in operands:
-        q = jnp.concatenate([q, operands["q_rope"]], axis=-1)
+    q = join_parts(q, operands.get("q_rope"))
     batch, q_len, heads, dim = q.shape
     pages, page_size, kv_heads, _ = cache.shape
     capacity = table.shape[1] * page_size if pages else 0
@@ -39,7 +39,9 @@ def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...
         live = keys < lengths[:, None]
         page = jnp.take(table, keys // page_size, axis=1, mode="clip")
         invalid |= (live & ((page < 0) | (page >= pages))).any(axis=1)
-        rows = cache.at[page, keys % page_size].get(mode="clip")[..., :dim]
+        # Without the barrier, jaxlib 0.10 widens a whole bf16 cache to f32 ahead of the loop on a CPU.
+        pool, page = jax.lax.optimization_barrier((cache, page))
+        rows = pool.at[page, keys % page_size].get(mode="clip")[..., :dim]
         # A weight of zero would not hide a NaN.
         rows = jnp.where(live[:, :, None, None], rows, 0)
         logits = product("bqhgd,bkhd->bqhgk", grouped, rows) * settings.scale

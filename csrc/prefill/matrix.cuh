@@ -1,0 +1,95 @@
+// Moves tiles of a sequence between global memory and a block.
+#pragma once
+
+#include "common/copy.cuh"
+#include "common/store.cuh"
+#include "common/tensor_map.h"
+#include "prefill/prefill.h"
+
+namespace jax_mla::prefill {
+
+// A swizzled tile in shared memory, slab after slab.
+template <int kRows_, int kColumns>
+struct alignas(kAtomBytes) Tile {
+  static constexpr int kRows = kRows_;
+  static constexpr int kSlabs = kColumns / kSlabColumns;
+  static constexpr int kSlabStride = kRows * kSlabBytes;
+  uint8_t bytes[kSlabs * kSlabStride];
+
+  __device__ SharedAddress at(int row = 0, int slab = 0) const {
+    return shared_address(bytes) + row * kSlabBytes + slab * kSlabStride;
+  }
+};
+
+// Reads tiles through the copy engine. Rows past the end of a sequence, and columns past the matrix's width,
+// arrive as zeros, so a neighbouring sequence's NaN cannot leak in.
+//
+// The engine checks only fixed bounds. So the map has an axis of one tile's rows, whose end is that bound, and
+// a second axis with the same stride, which slides this end to the last row wanted.
+struct MatrixReader {
+  CUtensorMap maps[2];
+  int nope_slabs;
+  bool rope_is_shared;
+
+  MatrixReader() = default;
+
+  MatrixReader(const Matrix& matrix, int tile_rows)
+      : nope_slabs(matrix.rope.width > 0 ? matrix.nope.width / kSlabColumns : INT32_MAX),
+        rope_is_shared(matrix.rope.heads == 1) {
+    const auto map = [&](const Columns& part) {
+      const int64_t head_bytes = part.row_width * int64_t{2}, token_bytes = part.heads * head_bytes;
+      return make_tensor_map(static_cast<const char*>(part.data) - tile_rows * token_bytes,
+                             {{part.width, 2, kSlabColumns},
+                              {tile_rows, token_bytes, tile_rows},
+                              {part.heads, head_bytes, 1},
+                              {part.tokens + int64_t{1}, token_bytes, 1}});
+    };
+    maps[0] = map(matrix.nope);
+    if (matrix.rope.width > 0) maps[1] = map(matrix.rope);
+  }
+
+  // Calls body(slab, map, coordinates) for the tile that starts at row `first` of a span.
+  template <class TileType, class Body>
+  __device__ void for_each_slab(const Span& span, int first, int head, Body body) const {
+    const int rows = min(span.length - first, TileType::kRows);
+#pragma unroll
+    for (int slab = 0; slab < TileType::kSlabs; ++slab) {
+      const bool in_rope = slab > 0 && slab >= nope_slabs;
+      body(slab, maps[in_rope],
+           int4{(slab - (in_rope ? nope_slabs : 0)) * kSlabColumns, TileType::kRows - rows,
+                in_rope && rope_is_shared ? 0 : head, span.start + first + rows});
+    }
+  }
+
+  template <class TileType>
+  __device__ void copy(TileType& tile, const Span& span, int first, int head, Barrier& landed) const {
+    for_each_slab<TileType>(span, first, head, [&](int slab, const CUtensorMap& map, int4 at) {
+      copy_box(tile.at(0, slab), map, at, landed);
+    });
+  }
+
+  template <class TileType>
+  __device__ void prefetch(const Span& span, int first, int head) const {
+    for_each_slab<TileType>(span, first, head, [](int, const CUtensorMap& map, int4 at) { prefetch_box(map, at); });
+  }
+};
+
+// Stores 16 bytes at `column` of a matrix's row, which is token * heads + head, or negative to store nothing.
+__device__ inline void store_chunk(const Matrix& matrix, int row, int column, uint4 bytes) {
+  const bool in_rope = column >= matrix.nope.width;
+  const int width = in_rope ? matrix.rope.width : matrix.nope.width;
+  column -= in_rope ? matrix.nope.width : 0;
+  uint16_t* data = static_cast<uint16_t*>(in_rope ? matrix.rope.data : matrix.nope.data);
+  store_if((row >= 0) & (column < width), data + column + int64_t{row} * width, bytes);
+}
+
+// Stores a warp's accumulator from `first_column` on.
+template <class Element, int kFloats>
+__device__ inline void store_tile(const Matrix& matrix, const float (&values)[kFloats], const float (&factors)[2],
+                                  const int (&rows)[2], int first_column, StagingAtom& staging) {
+  store_rows<Element>(values, factors, rows, staging, [&](int row, int slab, int chunk, uint4 bytes) {
+    store_chunk(matrix, row, first_column + slab * kSlabColumns + chunk * 8, bytes);
+  });
+}
+
+}  // namespace jax_mla::prefill

@@ -1,0 +1,84 @@
+// The kernel of a pass, and its launch.
+#pragma once
+
+#include <algorithm>
+
+#include "common/launch.cuh"
+#include "common/registers.cuh"
+#include "prefill/feeder.cuh"
+
+namespace jax_mla::prefill {
+
+template <class Core>
+__global__ void __launch_bounds__(kThreads, 1) pass_kernel(const __grid_constant__ typename Core::Problem problem) {
+  auto& shared = dynamic_shared<typename Core::Shared>();
+  if (threadIdx.x == 0) {
+    shared.pipe.init();
+    fence_barrier_init();
+  }
+  __syncthreads();
+  const int warp = warp_index();
+  if (warp < kMathWarps) {
+    resize_registers<even_registers(kThreads), 240>();
+    Core::run(problem, shared, warp);
+  } else {
+    resize_registers<even_registers(kThreads), 24>();
+    Feeder<typename Core::Shape>(problem.feed, shared.pipe).run(warp - kMathWarps);
+  }
+}
+
+// Describes the inputs of a pass. `d_out` is null in the forward one.
+template <class Shape>
+Feed make_feed(const Inputs& inputs, const Matrix* d_out, int streamed_bytes_per_token) {
+  constexpr int kL2Budget = 20 << 20;  // Each half of the L2 keeps its own copy of what all blocks read.
+  const int heads = inputs.q.nope.heads, kv_heads = inputs.v.nope.heads, group = heads / kv_heads;
+  const int tokens = kL2Budget / streamed_bytes_per_token;
+  Feed feed = {.schedule = inputs.schedule,
+               .own_heads = Shape::kOwnsQueries ? heads : kv_heads,
+               .group = group,
+               .section_tokens = Shape::kOwnsQueries ? tokens * std::min(group, 1024) : tokens / group};
+  constexpr bool kOwn = Shape::kOwnsQueries;
+  MatrixReader* const of_queries = kOwn ? feed.own : feed.other;
+  MatrixReader* const of_keys = kOwn ? feed.other : feed.own;
+  constexpr int kQueryRows = kOwn ? Shape::kOwnRows : Shape::kOtherRows;
+  constexpr int kKeyRows = kOwn ? Shape::kOtherRows : Shape::kOwnRows;
+  of_queries[0] = {inputs.q, kQueryRows};
+  if (d_out != nullptr) of_queries[1] = {*d_out, kQueryRows};
+  of_keys[0] = {inputs.k, kKeyRows};
+  of_keys[1] = {inputs.v, kKeyRows};
+  return feed;
+}
+
+template <class Core>
+void launch_pass(const typename Core::Problem& problem, cudaStream_t stream) {
+  check_cuda(cudaMemsetAsync(problem.feed.schedule.claimed_items, 0, sizeof(int), stream), "resetting the scheduler");
+  launch<typename Core::Shared>(pass_kernel<Core>, {multiprocessor_count(), kThreads, stream}, ordinary(), problem);
+}
+
+template <class Element_, int kDim_, int kDimV_, bool kIsBackward_, bool kOwnsQueries_>
+struct PassShape {
+  using Element = Element_;
+  static constexpr int kDim = kDim_, kDimV = kDimV_;
+  static constexpr bool kIsBackward = kIsBackward_, kOwnsQueries = kOwnsQueries_;
+  static constexpr int kOwnRows = tiling_for(kDim, kDimV, kIsBackward).own_rows;
+  static constexpr int kOtherRows = tiling_for(kDim, kDimV, kIsBackward).other_rows;
+};
+
+// Calls body(PassShape) with the instantiation that serves the inputs.
+template <bool kIsBackward, bool kOwnsQueries, class Body>
+void with_pass_shape(const Inputs& inputs, Body body) {
+  const int dim = tiling_for(inputs.q.width(), inputs.v.width(), kIsBackward).dim;
+#ifdef JAX_MLA_ONE_SHAPE
+  if (inputs.element != ElementType::kBf16 || dim != 192) throw std::invalid_argument("this build has one shape");
+  body(PassShape<Bf16, 192, 128, kIsBackward, kOwnsQueries>{});
+#else
+  const auto with_dims = [&]<class Element>(Element) {
+    if (dim == 128) return body(PassShape<Element, 128, 128, kIsBackward, kOwnsQueries>{});
+    if (dim == 192) return body(PassShape<Element, 192, 128, kIsBackward, kOwnsQueries>{});
+    body(PassShape<Element, 256, 256, kIsBackward, kOwnsQueries>{});
+  };
+  inputs.element == ElementType::kBf16 ? with_dims(Bf16{}) : with_dims(Fp16{});
+#endif
+}
+
+}  // namespace jax_mla::prefill

@@ -1,0 +1,148 @@
+"""Who attends whom in dense prefill: by position, by sequence, and by tile."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_mla import _checks as checks
+
+MAX_POSITION = 2**29 - 1
+_UNBOUNDED = 2**30 - 1
+
+SKIPPED, MASKED, UNMASKED = range(3)
+
+
+class MaskRule(NamedTuple):
+    """Causal, window and chunk masks together: how far a position sees each way, within its chunk."""
+
+    before: int
+    after: int
+    chunk: int
+    """Zero for none."""
+
+    @classmethod
+    def from_arguments(cls, causal: Any, window: Any, chunk: Any) -> "MaskRule":
+        reach = _UNBOUNDED if window is None else min(checks.static_int("window", window, 1) - 1, _UNBOUNDED)
+        chunk = 0 if chunk is None else min(checks.static_int("chunk", chunk, 1), MAX_POSITION + 1)
+        return cls(reach, 0 if checks.static_flag("causal", causal) else reach, chunk)
+
+    def transposed(self) -> "MaskRule":
+        """The rule by which keys see queries."""
+        return MaskRule(self.after, self.before, self.chunk)
+
+    def visible(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The interval of positions that `position` sees. Both ends rise with it."""
+        begin, end = position - self.before, position + self.after + 1
+        if not self.chunk:
+            return begin, end
+        first = position - position % self.chunk
+        return jnp.maximum(begin, first), jnp.minimum(end, first + self.chunk)
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of each sequence, `[batch, sequences]`."""
+
+    start: jax.Array
+    length: jax.Array
+    position: jax.Array
+    """Of the first token."""
+
+    def without_first(self, count: jax.Array) -> "Span":
+        count = count.clip(0, self.length)
+        return Span(self.start + count, self.length - count, self.position + count)
+
+
+class Sequences(NamedTuple):
+    queries: Span
+    keys: Span
+    invalid: jax.Array
+
+    @classmethod
+    def from_boundaries(cls, cu_q: jax.Array, cu_kv: jax.Array, tokens_q: int, tokens_kv: int) -> "Sequences":
+        """Spans ascend and lie within the tokens. A sequence that had to be moved for that is invalid."""
+        given = jnp.stack([cu_q, cu_kv])
+        bounds = jax.lax.cummax(jnp.stack([cu_q.clip(0, tokens_q), cu_kv.clip(0, tokens_kv)]), axis=2)
+        moved = (bounds != given).any(axis=0)
+        invalid = moved[:, :-1] | moved[:, 1:]
+        (q_start, k_start), (q_length, k_length) = bounds[..., :-1], jnp.diff(bounds)
+        k_length = jnp.where(invalid, 0, k_length)
+        queries = Span(q_start, q_length, k_length - q_length)
+        return cls(queries, Span(k_start, k_length, jnp.zeros_like(k_start)), invalid)
+
+    def trimmed(self, rule: MaskRule) -> "Sequences":
+        """Without the queries that see no key and the keys that no query sees, all of which come first."""
+        queries, keys, invalid = self
+        blind = jnp.where(
+            keys.length > 0, rule.transposed().visible(keys.position)[0] - queries.position, queries.length
+        )
+        queries = queries.without_first(jnp.where(invalid, 0, blind))
+        unseen = jnp.where(queries.length > 0, rule.visible(queries.position)[0], keys.length)
+        return Sequences(queries, keys.without_first(unseen), invalid)
+
+
+class Tags(NamedTuple):
+    """Each token's segment and position, `[batch, tokens]`."""
+
+    segment: jax.Array
+    position: jax.Array
+
+    @classmethod
+    def given_or_default(
+        cls, operands: dict[str, jax.Array], tokens_q: int, tokens_kv: int
+    ) -> tuple["Tags", "Tags"]:
+        def side(prefix: str, tokens: int) -> Tags:
+            index = jax.lax.broadcasted_iota(jnp.int32, (len(operands["q"]), tokens), 1)
+            position = operands.get(f"{prefix}_positions", index + tokens_kv - tokens)
+            segment = operands.get(f"{prefix}_segments", jnp.zeros_like(index))
+            return cls(segment, position.clip(-MAX_POSITION, MAX_POSITION))
+
+        return side("q", tokens_q), side("kv", tokens_kv)
+
+
+def pair_mask(own: Tags, other: Tags, rule: MaskRule) -> jax.Array:
+    """`[batch, own, other]`."""
+    begin, end = rule.visible(own.position[:, :, None])
+    position = other.position[:, None]
+    return (own.segment[:, :, None] == other.segment[:, None]) & (begin <= position) & (position < end)
+
+
+class _TileSummary(NamedTuple):
+    low: Tags
+    high: Tags
+    segment_bits: jax.Array
+    complete: jax.Array
+
+
+def _summarise(tags: Tags, rows: int, axis: int) -> _TileSummary:
+    batch, tokens = tags.segment.shape
+    tiles = -(-tokens // rows)
+    segment, position = (
+        jnp.pad(x, [(0, 0), (0, -tokens % rows)], "edge").reshape(batch, tiles, rows) for x in tags
+    )
+    # Unsorted ids give a tile a wide range. A hashed set of its ids rules out most of what that lets in.
+    bits = 1 << (segment.astype(jnp.uint32) * jnp.uint32(0x9E3779B1) >> 27)
+    summary = _TileSummary(
+        Tags(segment.min(axis=2), position.min(axis=2)),
+        Tags(segment.max(axis=2), position.max(axis=2)),
+        jax.lax.reduce_or(bits, [2]),
+        jnp.arange(tiles)[None] < tokens // rows,
+    )
+    return jax.tree.map(lambda x: jnp.expand_dims(x, axis), summary)
+
+
+def classify_tiles(own: Tags, other: Tags, rule: MaskRule, own_rows: int, other_rows: int) -> jax.Array:
+    """uint8 `[batch, own tiles, other tiles]`. One that is not provably hidden or open is `MASKED`."""
+    a, b = _summarise(own, own_rows, 2), _summarise(other, other_rows, 1)
+    (widest_begin, narrowest_end), (narrowest_begin, widest_end) = map(
+        rule.visible, (a.low.position, a.high.position)
+    )
+    may_meet = (a.low.segment <= b.high.segment) & (b.low.segment <= a.high.segment)
+    may_meet &= (
+        (a.segment_bits & b.segment_bits != 0)
+        & (widest_begin <= b.high.position)
+        & (b.low.position < widest_end)
+    )
+    all_meet = (a.low.segment == b.high.segment) & (b.low.segment == a.high.segment) & a.complete & b.complete
+    all_meet &= (narrowest_begin <= b.low.position) & (b.high.position < narrowest_end)
+    return jnp.select([all_meet, may_meet], [UNMASKED, MASKED], SKIPPED).astype(jnp.uint8)
