@@ -24,9 +24,11 @@ __device__ inline void copy_chunk_async(SharedAddress target, const void* source
 // The same for one value of 4 or 8 bytes.
 template <class Value>
 __device__ inline void copy_value_async(Value& target, const Value* source, bool valid) {
-  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, skip; }"
-               ::"r"(shared_address(&target)), "l"(source), "r"(int{valid}), "n"(sizeof(Value))
-               : "memory");
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, skip; }" ::"r"(
+          shared_address(&target)),
+      "l"(source), "r"(int{valid}), "n"(sizeof(Value))
+      : "memory");
 }
 
 // Copies the box of a rank-4 tensor map that starts at `at`.
@@ -51,7 +53,8 @@ __device__ inline void copy_box_to_pair(SharedAddress target, const CUtensorMap&
       : "memory");
 }
 
-__device__ inline void prefetch_box(const CUtensorMap& map, int4 at, CachePolicy policy = CachePolicy::EVICT_NORMAL) {
+__device__ inline void prefetch_box(const CUtensorMap& map, int4 at,
+                                    CachePolicy policy = CachePolicy::EVICT_NORMAL) {
   asm volatile(
       "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
       "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(static_cast<uint64_t>(policy)));

@@ -22,11 +22,16 @@ __device__ inline Interval visible_from(int position, const MaskRule& rule) {
 // Hides the scores of one of this thread's two rows outside `visible`, in a tile that starts at `first_key`.
 template <int kFloats>
 __device__ inline void mask_row(float (&scores)[kFloats], int half, int first_key, Interval visible) {
-  const int begin = visible.begin - first_key - lane_column();
-  const int end = visible.end - first_key - lane_column();
+  // One bit for each of this thread's scores in the row. Testing bits takes a fraction of the instructions.
+  const auto bits_below = [&](int key) {
+    const int column = max(key - first_key - lane_column(), 0);
+    return __funnelshift_lc(~0u, 0u, column / 8 * 2 + min(column % 8, 2));
+  };
+  const uint32_t kept = bits_below(visible.end) & ~bits_below(visible.begin);
+  static_assert(kFloats <= 64, "a row's scores must fit one word");
 #pragma unroll
-  for (int i = 0; i < kFloats; ++i) {
-    if (half_of(i) == half && (column_of(i) < begin || column_of(i) >= end)) scores[i] = -INFINITY;
+  for (int bit = 0; bit < kFloats / 2; ++bit) {
+    if (!(kept & 1u << bit)) scores[bit / 2 * 4 + 2 * half + bit % 2] = -INFINITY;
   }
 }
 

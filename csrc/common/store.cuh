@@ -1,6 +1,7 @@
 // Writes accumulators to global memory in whole cache lines.
 #pragma once
 
+#include "common/barrier.cuh"
 #include "common/fragment.cuh"
 
 namespace jax_mla {
@@ -13,9 +14,28 @@ __device__ inline void store_if(bool condition, void* target, uint4 bytes) {
 }
 
 // Adds atomically, without waiting for the old value.
-__device__ inline void add_if(bool condition, float4* target, float4 four) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(target),
-               "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w), "r"(int{condition}));
+__device__ inline void add_atomically(float4* target, float4 four) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(four.x), "f"(four.y),
+               "f"(four.z), "f"(four.w));
+}
+
+// Called by a warp that has just written `source`. The copy engine adds it to `target`.
+template <int kCount>
+__device__ inline void add_from_shared(float4* target, const float4 (&source)[kCount]) {
+  fence_async_proxy();
+  __syncwarp();
+  if (elect_one()) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
+                 "r"(shared_address(source)), "n"(sizeof(source))
+                 : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;");
+}
+
+// Waits until this warp may overwrite what it gave to add_from_shared.
+__device__ inline void wait_for_shared_adds() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  __syncwarp();
 }
 
 // One warp's scratch for turning fragments into rows.
@@ -26,8 +46,8 @@ struct alignas(kSlabBytes) StagingAtom {
 // Rounds a warp's accumulator and calls store(row, slab, chunk, bytes), with 8 neighbouring lanes on each
 // line. For each half, `factors` scales this thread's row, and `rows` is the label that `store` gets for it.
 template <class Element, int kFloats, class Store>
-__device__ inline void store_rows(const float (&values)[kFloats], const float (&factors)[2], const int (&rows)[2],
-                                  StagingAtom& staging, Store store) {
+__device__ inline void store_rows(const float (&values)[kFloats], const float (&factors)[2],
+                                  const int (&rows)[2], StagingAtom& staging, Store store) {
   constexpr int kSlabFloats = kSlabColumns / 2;
   const int lane = lane_index();
   const int chunk = lane % kSlabChunks;

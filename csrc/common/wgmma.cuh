@@ -22,7 +22,10 @@ struct Operand {
   uint32_t low, high;
 
   __device__ Operand(SharedAddress start, int leading_bytes, int stride_bytes, bool swizzled)
-      : low(start % kWindowBytes / 16 | leading_bytes / 16 << 16), high(stride_bytes / 16 | swizzled << 30) {}
+      : low(start % kWindowBytes / 16 | leading_bytes / 16 << 16), high(stride_bytes / 16 | swizzled << 30) {
+    // Otherwise the offset of every step is hoisted out of the loops, and uniform registers run out.
+    asm volatile("" : "+r"(low));
+  }
 
   __device__ Operand operator+(int bytes) const {
     Operand moved = *this;
@@ -39,7 +42,9 @@ __device__ inline Operand<Major::K> summed_over_columns(SharedAddress start, int
 }
 
 // Where step `step` of 16 columns starts, in a tile of `rows` rows that is stored slab after slab.
-__device__ constexpr int step_offset(int step, int rows) { return step / 4 * rows * kSlabBytes + step % 4 * 32; }
+__device__ constexpr int step_offset(int step, int rows) {
+  return step / 4 * rows * kSlabBytes + step % 4 * 32;
+}
 
 // A swizzled tile that is summed along its rows. A step of 16 rows is two groups.
 __device__ inline Operand<Major::MN> summed_over_rows(SharedAddress start, int slab_bytes,

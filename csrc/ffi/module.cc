@@ -19,9 +19,13 @@ NB_MODULE(_kernels, module) {
   module.attr("plan_cuts") = latent::kPlanCuts;
 
   module.def("decode_scratch_bytes", latent::decode_scratch_bytes);
-  module.def("prefill_tiling", [](int dim, int dim_v, bool backward) {
+  module.def("prefill_tile_rows", [](int dim, int dim_v, bool backward) {
     const prefill::Tiling tiling = prefill::tiling_for(dim, dim_v, backward);
-    return nb::make_tuple(tiling.dim, tiling.own_rows, tiling.other_rows);
+    return nb::make_tuple(tiling.own_rows, tiling.other_rows);
+  });
+  module.def("prefill_sum_shape", [](int dim, int dim_v, int tokens, int sequences) {
+    return nb::make_tuple(prefill::sum_tiles(tokens, sequences), prefill::kSumRows,
+                          prefill::tiling_for(dim, dim_v, true).dim);
   });
   module.def("driver_is_too_old", [] {
     int version;  // Zero without a driver.

@@ -40,9 +40,9 @@ auto bind_inputs() {
 // Makes a handler of a function that takes the inputs as one struct, and then `Rest`.
 template <class... Rest>
 auto with_inputs(void (*body)(cudaStream_t, const prefill::Inputs&, Rest...)) {
-  return [body](cudaStream_t stream, Any q, Any q_rope, Any k, Any k_rope, Any v, Ints sequences, Ints own_tags,
-                Ints other_tags, Any classes, ffi::Result<Ints> claimed_items, Integers columns, Integers rule,
-                float softmax_scale, Rest... rest) {
+  return [body](cudaStream_t stream, Any q, Any q_rope, Any k, Any k_rope, Any v, Ints sequences,
+                Ints own_tags, Ints other_tags, Any classes, ffi::Result<Ints> claimed_items,
+                Integers columns, Integers rule, float softmax_scale, Rest... rest) {
     return report_errors([&] {
       const bool tagged = classes.element_count() > 0;
       body(stream,
@@ -67,15 +67,18 @@ auto with_inputs(void (*body)(cudaStream_t, const prefill::Inputs&, Rest...)) {
 
 void forward(cudaStream_t stream, const prefill::Inputs& inputs, Floats sink, ffi::Result<Any> out,
              ffi::Result<Floats> lse, ffi::Result<Floats> max_logits) {
-  prefill::launch_forward(
-      {inputs, data_or_null<float>(sink), {columns_of(*out)}, lse->typed_data(), data_or_null<float>(*max_logits)},
-      stream);
+  prefill::launch_forward({inputs,
+                           data_or_null<float>(sink),
+                           {columns_of(*out)},
+                           lse->typed_data(),
+                           data_or_null<float>(*max_logits)},
+                          stream);
 }
 
 // The gradients that are not empty choose the pass.
-void backward(cudaStream_t stream, const prefill::Inputs& inputs, Any d_out, Floats log2_sum_exp, Floats delta,
-              ffi::Result<Any> dq, ffi::Result<Any> dq_rope, ffi::Result<Any> dk, ffi::Result<Any> dk_rope,
-              ffi::Result<Any> dv, ffi::Result<Floats> dq_sums) {
+void backward(cudaStream_t stream, const prefill::Inputs& inputs, Any d_out, Floats log2_sum_exp,
+              Floats delta, ffi::Result<Any> dq, ffi::Result<Any> dq_rope, ffi::Result<Any> dk,
+              ffi::Result<Any> dk_rope, ffi::Result<Any> dv, ffi::Result<Floats> dq_sums) {
   using enum prefill::Pass;
   const prefill::Pass pass = dq->element_count() == 0 ? kKeys : dk->element_count() == 0 ? kQueries : kAll;
   prefill::launch_backward({inputs,

@@ -29,8 +29,10 @@ __device__ inline void store_piece(const Problem& problem, const Piece& piece, c
     return own / kPartSlabs * (Shape::kValueSlabs / kParts) + own % kPartSlabs;
   };
   const auto into = [&](void* matrix) {
-    return [&, lines = static_cast<uint4*>(matrix) + first_slab * kSlabChunks](int row, int slab, int chunk, uint4 bytes) {
-      store_if(row >= 0, lines + chunk + (int64_t{row} * Shape::kValueSlabs + slab_of(slab)) * kSlabChunks, bytes);
+    return [&, lines = static_cast<uint4*>(matrix) + first_slab * kSlabChunks](int row, int slab, int chunk,
+                                                                               uint4 bytes) {
+      store_if(row >= 0, lines + chunk + (int64_t{row} * Shape::kValueSlabs + slab_of(slab)) * kSlabChunks,
+               bytes);
     };
   };
   const int lane_in_row = lane_index() % 4;

@@ -8,25 +8,37 @@ extern template void launch_backward_pass<Pass::kQueries>(const BackwardParams&,
 
 namespace {
 
-constexpr int kRoundThreads = 256, kRoundTokens = 64;
-
-// Scales and rounds the summed gradient of the queries. A thread takes 16 columns of one row.
+// Scales and rounds one tile of the summed gradient of the queries. A warp takes 16 rows.
 template <class Element>
-__global__ void __launch_bounds__(kRoundThreads) round_sums(float* const sums, const Matrix dq, const int groups, const float scale) {
-  const int heads = dq.nope.heads, tokens = dq.nope.tokens;
-  const int head = blockIdx.x % heads, token = blockIdx.x / heads * kRoundTokens + threadIdx.x / 4;
-  if (token >= tokens) return;
-  for (int group = threadIdx.x % 4; group < groups; group += 4) {
-    const float4* source = sum_group(sums, head, groups, group, tokens, token);
-    uint32_t low[4], high[4];
+__global__ void __launch_bounds__(kWarpgroupThreads)
+    round_sums(const QuerySums sums, const Schedule schedule, const Matrix dq, const int dim,
+               const float scale) {
+  __shared__ StagingAtom staging[4];
+  const int heads = dq.nope.heads, head = blockIdx.x % heads, tile = blockIdx.x / heads, warp = warp_index();
+  // Tokens up to the next sequence go with this one, and those before the first with an imagined one. Their
+  // sums are zero.
+  const auto start_of = [&](int sequence) {
+    return sequence < 0 ? 0 : schedule.sequences[sequence].other.start;
+  };
+  int sequence = -1;
+  for (int end = schedule.sequence_count; sequence + 1 < end;) {
+    const int middle = (sequence + end) / 2;
+    (QuerySums::first_tile(middle, start_of(middle)) <= tile ? sequence : end) = middle;
+  }
+  const int first_token = start_of(sequence) +
+                          (tile - QuerySums::first_tile(sequence, start_of(sequence))) * kSumRows + 16 * warp;
+  const int end_token = start_of(sequence + 1);
+  if (first_token >= end_token) return;
+  const auto row = [&](int token) { return token < end_token ? token * heads + head : -1; };
+  const int rows[2] = {row(first_token + lane_row()), row(first_token + 8 + lane_row())};
+
+  const float4* source = sums.of_warp(head, tile, warp, dim) + lane_index();
+  for (int column = 0; column < dim; column += kSlabColumns) {
+    float values[kSlabColumns / 2];
 #pragma unroll
-    for (int lane = 0; lane < 4; ++lane) {
-      const float4 four = source[lane];
-      low[lane] = pack<Element>(four.x * scale, four.y * scale);
-      high[lane] = pack<Element>(four.z * scale, four.w * scale);
-    }
-    store_chunk(dq, token * heads + head, 16 * group, {low[0], low[1], low[2], low[3]});
-    store_chunk(dq, token * heads + head, 16 * group + 8, {high[0], high[1], high[2], high[3]});
+    for (int block = 0; block < 8; ++block)
+      reinterpret_cast<float4*>(values)[block] = __ldcs(source + (column / 8 + block) * kWarpThreads);
+    store_tile<Element>(dq, values, {scale, scale}, rows, column, staging[warp]);
   }
 }
 
@@ -36,13 +48,14 @@ void launch_backward(const BackwardParams& params, cudaStream_t stream) {
   if (params.pass == Pass::kKeys) return launch_backward_pass<Pass::kKeys>(params, stream);
   if (params.pass == Pass::kQueries) return launch_backward_pass<Pass::kQueries>(params, stream);
 
-  const Columns& q = params.q.nope;
-  const int dim = tiling_for(params.q.width(), params.v.width(), true).dim;
-  check_cuda(cudaMemsetAsync(params.dq_sums, 0, sizeof(float) * q.tokens * q.heads * dim, stream), "clearing sums");
+  const QuerySums sums(params);
+  const int tiles = sums.tiles * params.q.nope.heads,
+            dim = tiling_for(params.q.width(), params.v.width(), true).dim;
+  check_cuda(cudaMemsetAsync(sums.data, 0, sizeof(float) * tiles * kSumRows * dim, stream), "clearing sums");
   launch_backward_pass<Pass::kAll>(params, stream);
   launch(params.element == ElementType::kBf16 ? round_sums<Bf16> : round_sums<Fp16>,
-         {ceil_div(q.tokens, kRoundTokens) * q.heads, kRoundThreads, stream}, ordinary(), params.dq_sums, params.dq,
-         dim / 16, params.softmax_scale);
+         {tiles, kWarpgroupThreads, stream}, ordinary(), sums, params.schedule, params.dq, dim,
+         params.softmax_scale);
 }
 
 }  // namespace jax_mla::prefill

@@ -55,7 +55,7 @@ struct Pipeline {
   Work works[4];
   Barrier own_full, own_empty, work_ready, may_claim;
   Barrier full[2][kStages], empty[2][kStages];  // Key-wide, then value-wide.
-  Barrier swapped[kStages];  // Between the warpgroups of the backward pass.
+  Barrier swapped[kStages];                     // Between the warpgroups of the backward pass.
 
   __device__ void init() {
     for (Barrier* barrier : {&own_full, &work_ready, &may_claim}) barrier->init(1);
@@ -68,7 +68,9 @@ struct Pipeline {
   }
 
   __device__ OwnKeyWide& own_keywide() { return reinterpret_cast<OwnKeyWide&>(own); }
-  __device__ OwnValueWide& own_valuewide() { return reinterpret_cast<OwnValueWide&>(own.bytes[sizeof(OwnKeyWide)]); }
+  __device__ OwnValueWide& own_valuewide() {
+    return reinterpret_cast<OwnValueWide&>(own.bytes[sizeof(OwnKeyWide)]);
+  }
   __device__ Work& work(unsigned item) { return works[item % 4]; }
 
   static __device__ void release(Barrier& barrier) {
@@ -110,7 +112,8 @@ class Feeder {
       const bool done = work.tiles == 0;
       if (!done && !pipe.own_empty.has_completed(~item & 1) && elect_one()) {
         feed.own[0].template prefetch<typename Pipe::OwnKeyWide>(work.own, work.first_row, work.head);
-        if (Shape::kIsBackward) feed.own[1].template prefetch<typename Pipe::OwnValueWide>(work.own, work.first_row, work.head);
+        if (Shape::kIsBackward)
+          feed.own[1].template prefetch<typename Pipe::OwnValueWide>(work.own, work.first_row, work.head);
       }
       __syncwarp();
       pipe.own_empty.wait(~item & 1);
@@ -137,7 +140,8 @@ class Feeder {
       const Span span = {warp_uniform(work.other.start), warp_uniform(work.other.length)};
       int head = warp_uniform(Shape::kOwnsQueries ? work.head / feed.group : work.head * feed.group);
       for (; tiles_left > 0; ++head) {
-        for (int base = warp_uniform(work.range.begin); base < warp_uniform(work.range.end); base += kWarpThreads) {
+        for (int base = warp_uniform(work.range.begin); base < warp_uniform(work.range.end);
+             base += kWarpThreads) {
           const TileClass own_class = classify(work, base + lane_index());
           const uint32_t masked = __ballot_sync(kAllLanes, own_class == kMasked);
           for (uint32_t left = __ballot_sync(kAllLanes, own_class != kSkipped); left; left &= left - 1) {
@@ -199,7 +203,8 @@ class Feeder {
       const int index = base + lane_index();
       Interval gap = {0, 0};
       if (index <= schedule.sequence_count) {
-        if (index > 0) gap.begin = schedule.sequences[index - 1].own.start + schedule.sequences[index - 1].own.length;
+        if (index > 0)
+          gap.begin = schedule.sequences[index - 1].own.start + schedule.sequences[index - 1].own.length;
         gap.end = schedule.sequences[index].own.start;
       }
       for (uint32_t left = __ballot_sync(kAllLanes, gap.begin < gap.end); left; left &= left - 1) {
@@ -211,7 +216,8 @@ class Feeder {
           for (const Fill& fill : feed.fills) {
             float* row = static_cast<float*>(fill.data) + int64_t{token} * fill.words_per_token;
 #pragma unroll 2
-            for (int word = lane_index(); word < fill.words_per_token; word += kWarpThreads) row[word] = fill.value;
+            for (int word = lane_index(); word < fill.words_per_token; word += kWarpThreads)
+              row[word] = fill.value;
           }
         }
       }

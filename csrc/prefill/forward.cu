@@ -1,14 +1,11 @@
-// The forward pass. Two warpgroups own 64 queries each and take turns on the tensor cores: one computes its next
-// scores and its last tile's values while the other does its softmax. The turns run on from one item into the
-// next, so storing a result overlaps with products too.
+// The forward pass. Two warpgroups own 64 queries each and take turns on the tensor cores: one computes its
+// next scores and its last tile's values while the other does its softmax. The turns run on from one item
+// into the next, so storing a result overlaps with products too.
 #include "common/softmax.cuh"
 #include "common/wgmma.cuh"
 #include "prefill/pass.cuh"
 
 namespace jax_mla::prefill {
-#ifndef HANDOVER //TUNE
-#define HANDOVER 2 //TUNE
-#endif //TUNE
 namespace {
 
 template <class Shape_>
@@ -66,15 +63,17 @@ struct Forward {
       const bool needs_mask = has_keys && note.needs_mask;
 
       Scores scores;
+      const auto resident_queries = summed_over_columns(pipe.own_keywide().at(64 * warpgroup));
+      const auto key_tile = summed_over_columns(pipe.keywide[keys.stage].at());
+      const auto value_tile = summed_over_rows(pipe.valuewide[values.stage].at(), kKeys * kSlabBytes);
       sync_threads(kFirstTurnBarrier + warpgroup, kMathThreads);
       wgmma_begin(output);
-      multiply_keys(scores, queries, pipe, keys.stage, warpgroup);
-      const auto right = summed_over_rows(pipe.valuewide[values.stage].at(), kKeys * kSlabBytes);
+      multiply_keys(scores, queries, resident_queries, key_tile);
 #pragma unroll
       for (int step = 0; step < kKeySteps; ++step) {
         // Handing over a little early hides the other warpgroup's start.
-        if (step == kKeySteps - HANDOVER) signal_threads(kFirstTurnBarrier + 1 - warpgroup, kMathThreads);
-        wgmma<Element>(output, weights[step], right + 16 * step * kSlabBytes, step > 0 || !first_values);
+        if (step == kKeySteps - 2) signal_threads(kFirstTurnBarrier + 1 - warpgroup, kMathThreads);
+        wgmma<Element>(output, weights[step], value_tile + 16 * step * kSlabBytes, step > 0 || !first_values);
       }
       wgmma_commit();
       wgmma_wait<1>(scores);
@@ -96,14 +95,16 @@ struct Forward {
         if (!has_keys) return;
         softmax = {};
       }
-      if (problem.max_logits != nullptr) [[unlikely]] track_largest(shared, scores, first_keys, warp);
+      if (problem.max_logits != nullptr) [[unlikely]]
+        track_largest(shared, scores, first_keys, warp);
       const float2 rescale = softmax.update<Element>(scores, weights, problem.scale_log2, first_keys);
       if (!first_keys) rescale_rows(output, rescale);
 
       has_values = true;
       first_values = first_keys;
       first_keys = --tiles_left == 0;
-      if (first_keys) [[unlikely]] tiles_left = take_queries(queries, pipe, ++item, warp);
+      if (first_keys) [[unlikely]]
+        tiles_left = take_queries(queries, pipe, ++item, warp);
     }
   }
 
@@ -114,7 +115,8 @@ struct Forward {
     for (int slab = 0; slab < kRegisterSlabs; ++slab) {
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        queries[slab][step] = load_matrices(pipe.own_keywide().at(16 * warp, slab) + fragment_offset(0, step));
+        queries[slab][step] =
+            load_matrices(pipe.own_keywide().at(16 * warp, slab) + fragment_offset(0, step));
       }
     }
     const int tiles = warp_uniform(pipe.work(item).tiles);
@@ -122,9 +124,8 @@ struct Forward {
     return tiles;
   }
 
-  static __device__ void multiply_keys(Scores& scores, const Queries& queries, Pipe& pipe, int stage, int warpgroup) {
-    const auto left = summed_over_columns(pipe.own_keywide().at(64 * warpgroup));
-    const auto right = summed_over_columns(pipe.keywide[stage].at());
+  static __device__ void multiply_keys(Scores& scores, const Queries& queries, Operand<Major::K> left,
+                                       Operand<Major::K> right) {
 #pragma unroll
     for (int step = 0; step < 4 * kSlabs; ++step) {
       if (step < 4 * kRegisterSlabs) {
@@ -142,8 +143,8 @@ struct Forward {
     largest = {fmaxf(before.x, largest_of(scores, 0)), fmaxf(before.y, largest_of(scores, 1))};
   }
 
-  static __device__ void store_result(const Problem& problem, Shared& shared, const Work& work, const Output& output,
-                                      OnlineSoftmax& softmax, int warp) {
+  static __device__ void store_result(const Problem& problem, Shared& shared, const Work& work,
+                                      const Output& output, OnlineSoftmax& softmax, int warp) {
     if (work.invalid) softmax.invalidate();
     const float sink = problem.sink == nullptr ? -INFINITY : __ldg(problem.sink + work.head);
     float factors[2];

@@ -24,8 +24,8 @@ struct alignas(kAtomBytes) Tile {
 // Reads tiles through the copy engine. Rows past the end of a sequence, and columns past the matrix's width,
 // arrive as zeros, so a neighbouring sequence's NaN cannot leak in.
 //
-// The engine checks only fixed bounds. So the map has an axis of one tile's rows, whose end is that bound, and
-// a second axis with the same stride, which slides this end to the last row wanted.
+// The engine checks only fixed bounds. So the map has an axis of one tile's rows, whose end is that bound,
+// and a second axis with the same stride, which slides this end to the last row wanted.
 struct MatrixReader {
   CUtensorMap maps[2];
   int nope_slabs;
@@ -70,7 +70,8 @@ struct MatrixReader {
 
   template <class TileType>
   __device__ void prefetch(const Span& span, int first, int head) const {
-    for_each_slab<TileType>(span, first, head, [](int, const CUtensorMap& map, int4 at) { prefetch_box(map, at); });
+    for_each_slab<TileType>(span, first, head,
+                            [](int, const CUtensorMap& map, int4 at) { prefetch_box(map, at); });
   }
 };
 
@@ -85,8 +86,9 @@ __device__ inline void store_chunk(const Matrix& matrix, int row, int column, ui
 
 // Stores a warp's accumulator from `first_column` on.
 template <class Element, int kFloats>
-__device__ inline void store_tile(const Matrix& matrix, const float (&values)[kFloats], const float (&factors)[2],
-                                  const int (&rows)[2], int first_column, StagingAtom& staging) {
+__device__ inline void store_tile(const Matrix& matrix, const float (&values)[kFloats],
+                                  const float (&factors)[2], const int (&rows)[2], int first_column,
+                                  StagingAtom& staging) {
   store_rows<Element>(values, factors, rows, staging, [&](int row, int slab, int chunk, uint4 bytes) {
     store_chunk(matrix, row, first_column + slab * kSlabColumns + chunk * 8, bytes);
   });

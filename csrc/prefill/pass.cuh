@@ -10,7 +10,8 @@
 namespace jax_mla::prefill {
 
 template <class Core>
-__global__ void __launch_bounds__(kThreads, 1) pass_kernel(const __grid_constant__ typename Core::Problem problem) {
+__global__ void __launch_bounds__(kThreads, 1)
+    pass_kernel(const __grid_constant__ typename Core::Problem problem) {
   auto& shared = dynamic_shared<typename Core::Shared>();
   if (threadIdx.x == 0) {
     shared.pipe.init();
@@ -51,8 +52,10 @@ Feed make_feed(const Inputs& inputs, const Matrix* d_out, int streamed_bytes_per
 
 template <class Core>
 void launch_pass(const typename Core::Problem& problem, cudaStream_t stream) {
-  check_cuda(cudaMemsetAsync(problem.feed.schedule.claimed_items, 0, sizeof(int), stream), "resetting the scheduler");
-  launch<typename Core::Shared>(pass_kernel<Core>, {multiprocessor_count(), kThreads, stream}, ordinary(), problem);
+  check_cuda(cudaMemsetAsync(problem.feed.schedule.claimed_items, 0, sizeof(int), stream),
+             "resetting the scheduler");
+  launch<typename Core::Shared>(pass_kernel<Core>, {multiprocessor_count(), kThreads, stream}, ordinary(),
+                                problem);
 }
 
 template <class Element_, int kDim_, int kDimV_, bool kIsBackward_, bool kOwnsQueries_>
@@ -69,7 +72,8 @@ template <bool kIsBackward, bool kOwnsQueries, class Body>
 void with_pass_shape(const Inputs& inputs, Body body) {
   const int dim = tiling_for(inputs.q.width(), inputs.v.width(), kIsBackward).dim;
 #ifdef JAX_MLA_ONE_SHAPE
-  if (inputs.element != ElementType::kBf16 || dim != 192) throw std::invalid_argument("this build has one shape");
+  if (inputs.element != ElementType::kBf16 || dim != 192)
+    throw std::invalid_argument("this build has one shape");
   body(PassShape<Bf16, 192, 128, kIsBackward, kOwnsQueries>{});
 #else
   const auto with_dims = [&]<class Element>(Element) {

@@ -44,7 +44,7 @@ struct alignas(8) Tag {
 enum TileClass : uint8_t { kSkipped, kMasked, kUnmasked };
 
 struct Schedule {
-  const Sequence* sequences;  // Ends with an empty one after the last token.
+  const Sequence* sequences;  // Ends with an empty one, after the last token of either side.
   int sequence_count;         // Not counting that one.
   MaskRule rule;              // As the own side sees the other.
 
@@ -83,7 +83,7 @@ struct BackwardParams : Inputs {
   const float* log2_sum_exp;  // [tokens, heads]
   const float* delta;         // [tokens, heads]: what the softmax's gradient subtracts in each row
   Matrix dq, dk, dv;          // Those that the pass computes.
-  float* dq_sums;             // For kAll: scratch of tokens * heads * Tiling::dim
+  float* dq_sums;             // For kAll: scratch of heads * sum_tiles * kSumRows * Tiling::dim
 };
 
 // The kernel's dims, and the rows of its tiles.
@@ -96,6 +96,9 @@ constexpr Tiling tiling_for(int dim, int dim_v, bool backward) {
   if (dim > 192 || dim_v > 128) return {256, 256, backward ? 64 : 128, 64};
   return {dim > 128 ? 192 : 128, 128, 128, backward ? 64 : 128};
 }
+
+constexpr int kSumRows = 64;
+constexpr int sum_tiles(int tokens, int sequences) { return tokens / kSumRows + sequences + 1; }
 
 void launch_forward(const ForwardParams& params, cudaStream_t stream);
 void launch_backward(const BackwardParams& params, cudaStream_t stream);

@@ -9,7 +9,7 @@ namespace jax_mla::prefill {
 struct Work {
   Span own, other;
   int first_row;  // Within `own`.
-  int head;
+  int sequence, head;
   int invalid;
   int tiles;             // Other tiles to visit for each other head. Zero when all work is done.
   Interval range;        // The tiles that those lie within.
@@ -33,8 +33,8 @@ __device__ inline Interval visible_rows(const Schedule& schedule, const Work& wo
 // Masks a warp's scores, for the 16 rows from `first_row` against the other rows from `first_other`, whose
 // tags are at `tags`.
 template <int kFloats>
-__device__ inline void mask_scores(float (&scores)[kFloats], const Schedule& schedule, const Work& work, int first_row,
-                                   int first_other, const Tag* tags) {
+__device__ inline void mask_scores(float (&scores)[kFloats], const Schedule& schedule, const Work& work,
+                                   int first_row, int first_other, const Tag* tags) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + 8 * half + lane_row();
@@ -43,7 +43,8 @@ __device__ inline void mask_scores(float (&scores)[kFloats], const Schedule& sch
       mask_row(scores, half, first_other, rows);
       continue;
     }
-    if (!__all_sync(kAllLanes, rows.covers(first_other, 2 * kFloats))) mask_row(scores, half, first_other, rows);
+    if (!__all_sync(kAllLanes, rows.covers(first_other, 2 * kFloats)))
+      mask_row(scores, half, first_other, rows);
     const Tag own = schedule.own_tags[work.own.start + min(work.first_row + row, work.own.length - 1)];
     const Interval seen = visible_from(own.position, schedule.rule);
 #pragma unroll
@@ -75,6 +76,7 @@ class Scheduler {
       return;
     }
     const Sequence sequence = schedule.sequences[index];
+    work.sequence = index;
     work.own = sequence.own;
     work.other = sequence.other;
     work.invalid = sequence.invalid;
@@ -88,8 +90,8 @@ class Scheduler {
   __device__ void find_sequence(int item) {
     for (int passed = kWarpThreads; passed == kWarpThreads; index += passed) {
       const int next = index + 1 + lane_index();
-      passed = __popc(__ballot_sync(
-          kAllLanes, next <= schedule.sequence_count && schedule.sequences[next].tiles_before * heads <= item));
+      passed = __popc(__ballot_sync(kAllLanes, next <= schedule.sequence_count &&
+                                                   schedule.sequences[next].tiles_before * heads <= item));
     }
   }
 
@@ -125,7 +127,8 @@ class Scheduler {
 
   __device__ void find_tiles_by_class(Work& work) const {
     const TileClass* classes =
-        schedule.classes + (int64_t{index} * schedule.own_tiles + work.first_row / kOwnRows) * schedule.other_tiles;
+        schedule.classes +
+        (int64_t{index} * schedule.own_tiles + work.first_row / kOwnRows) * schedule.other_tiles;
     int tiles = 0, begin = INT32_MAX, end = 0;
     for (int tile = 4 * lane_index(); tile < schedule.other_tiles; tile += 4 * kWarpThreads) {
       const uint32_t four = __ldg(reinterpret_cast<const uint32_t*>(classes + tile));
@@ -135,7 +138,8 @@ class Scheduler {
     }
     tiles = __reduce_add_sync(kAllLanes, tiles);
     work.tiles = max(tiles, 1);
-    work.range = tiles ? Interval{__reduce_min_sync(kAllLanes, begin), __reduce_max_sync(kAllLanes, end)} : Interval{0, 1};
+    work.range = tiles ? Interval{__reduce_min_sync(kAllLanes, begin), __reduce_max_sync(kAllLanes, end)}
+                       : Interval{0, 1};
     work.seen_by_all = {0, 0};
     work.classes = tiles ? classes : nullptr;
   }

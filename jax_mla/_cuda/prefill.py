@@ -59,20 +59,31 @@ def _sequence_table(
 ) -> jax.Array:
     """The kernels' `Sequence` records, with the batch's rows of tokens laid end to end."""
     row = jnp.arange(len(invalid), dtype=jnp.int32)[:, None]
-    own, other = (
-        own._replace(start=own.start + row * tokens[0]),
-        other._replace(start=other.start + row * tokens[1]),
-    )
-    columns = [jnp.pad(column.ravel().astype(jnp.int32), (0, 1)) for column in (*own, *other, invalid)]
-    columns[0] = jnp.pad(own.start.ravel(), (0, 1), constant_values=len(invalid) * tokens[0])
-    tiles = -(-columns[1] // own_rows)
-    return jnp.stack([*columns, jnp.cumsum(tiles) - tiles], axis=1)
+
+    def column(values: jax.Array, last: int = 0) -> jax.Array:
+        return jnp.pad(values.ravel().astype(jnp.int32), (0, 1), constant_values=last)
+
+    def columns(span: Span, count: int) -> list[jax.Array]:
+        return [
+            column(span.start + row * count, len(row) * count),
+            column(span.length),
+            column(span.position),
+        ]
+
+    tiles = -(-column(own.length) // own_rows)
+    fields = [
+        *columns(own, tokens[0]),
+        *columns(other, tokens[1]),
+        column(invalid),
+        jnp.cumsum(tiles) - tiles,
+    ]
+    return jnp.stack(fields, axis=1)
 
 
 def _schedule(
     operands: Operands, settings: PrefillSettings, backward: bool, owns_queries: bool
 ) -> tuple[list[jax.Array], MaskRule]:
-    _, own_rows, other_rows = kernels().prefill_tiling(_dim(operands, settings), settings.v.width, backward)
+    own_rows, other_rows = kernels().prefill_tile_rows(_dim(operands, settings), settings.v.width, backward)
     tokens = _token_counts(operands, settings)
     tags = _tags(operands, settings)
     rule = settings.rule if owns_queries else settings.rule.transposed()
@@ -176,6 +187,7 @@ def backward(operands: Operands, settings: PrefillSettings) -> tuple[jax.Array, 
     sequences = operands["cu_q"].shape[1] - 1 if "cu_q" in operands else 1
     if settings.deterministic or k.shape[1] < _ATOMICS_PAY_FROM * sequences:
         return (*run_pass(True, [*of_queries, *[None] * 4]), *run_pass(False, [None, None, *of_keys, None]))
-    kernel_dim, _, _ = kernels().prefill_tiling(dim, settings.v.width, True)
-    sums = jax.ShapeDtypeStruct((*q.shape[:3], kernel_dim), jnp.float32)
+    batch, tokens, heads, _ = q.shape
+    per_head = kernels().prefill_sum_shape(dim, settings.v.width, batch * tokens, batch * sequences)
+    sums = jax.ShapeDtypeStruct((heads, *per_head), jnp.float32)
     return tuple(run_pass(False, [*of_queries, *of_keys, sums])[:-1])
