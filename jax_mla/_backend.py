@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import jax
+from jax.custom_batching import custom_vmap
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_mla._cuda import extension
-from jax_mla._transforms import Operation
+from jax_mla._transforms import Operands, Operation, may_be_sharded, vary_like, vary_together, vmap_over
 
 Implementation = Literal["cuda", "xla"]
 Backend = Literal["cuda", "xla", "by_platform"]
@@ -51,6 +52,29 @@ def on_backend(backend: Backend, cuda: Operation, xla: Operation) -> Operation:
     if backend == "by_platform":
         return lambda operands: jax.lax.platform_dependent(operands, cuda=cuda, default=xla)
     return cuda if backend == "cuda" else xla
+
+
+def with_kernel_where_possible(
+    supported: bool,
+    cuda: Callable[[Operands], jax.Array],
+    xla: Callable[[Operands], jax.Array],
+    operands: Operands,
+) -> jax.Array:
+    """For an operation whose kernel only saves time. XLA's version knows how to be mapped and partitioned."""
+    if not supported or may_be_sharded(operands) or extension.why_unavailable():
+        return xla(operands)
+
+    @custom_vmap
+    def choose(operands: Operands) -> jax.Array:
+        return jax.lax.platform_dependent(
+            operands, cuda=lambda x: vary_like(cuda(x), *x.values()), default=xla
+        )
+
+    @choose.def_vmap
+    def _(size: int, in_batched: list[dict[str, bool]], operands: Operands) -> tuple[jax.Array, bool]:
+        return vmap_over(xla, in_batched[0])(operands), True
+
+    return choose(vary_together(operands))
 
 
 def require_platform(backend: Backend, array: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Creating, addressing and writing a paged cache."""
+"""Creating, writing, converting and reading a paged cache."""
 
 import functools
 from typing import Any
@@ -8,29 +8,88 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_mla import _checks as checks
+from jax_mla._backend import with_kernel_where_possible
+from jax_mla._cuda import cache as cuda
+from jax_mla._formats import Format, PackedFormat, format_of, named_format
+from jax_mla._slots import look_up_slots, requests_of_tokens
+from jax_mla._transforms import Operands, present
+from jax_mla._xla import cache as xla
+from jax_mla._xla.rows import join_parts
 
-_FORMATS = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
 _DEFAULT_DIM = 576
-
-
-def _format_dtype(kv_format: str) -> Any:
-    if not isinstance(kv_format, str) or kv_format.lower() not in _FORMATS:
-        raise ValueError(f"kv_format is {kv_format!r}; expected one of {', '.join(map(repr, _FORMATS))}.")
-    return _FORMATS[kv_format.lower()]
 
 
 def init_kv_cache(
     pages: int, page_size: int, *, kv_format: str = "bf16", dim: int | None = None
 ) -> jax.Array:
-    """Returns a cache of zeros, `[pages, page_size, 1, dim]`. `dim` is 576 by default."""
-    shape = (
+    """Returns a cache of zeros, `[pages, page_size, 1, row]`. `dim` is 576, or what a packed format holds."""
+    chosen = named_format("kv_format", kv_format)
+    dim = checks.static_int("dim", getattr(chosen, "dim", _DEFAULT_DIM) if dim is None else dim, minimum=1)
+    pages, page_size = (
         checks.static_int("pages", pages, minimum=0),
         checks.static_int("page_size", page_size, minimum=1),
-        1,
-        checks.static_int("dim", _DEFAULT_DIM if dim is None else dim, minimum=1),
     )
-    checks.expect_at_most("pages * page_size", shape[0] * shape[1], checks.INT32_MAX)
-    return jnp.zeros(shape, _format_dtype(kv_format))
+    checks.expect_at_most("pages * page_size", pages * page_size, checks.INT32_MAX)
+    return jnp.zeros((pages, page_size, 1, _row_width(chosen, 1, dim)), chosen.dtype)
+
+
+def _row_width(kv_format: Format, kv_heads: int, dim: int) -> int:
+    if not isinstance(kv_format, PackedFormat):
+        return dim
+    if (kv_heads, dim) != (1, kv_format.dim):
+        raise ValueError(
+            f"kv_format {kv_format.name!r} holds one kv head with a dim of {kv_format.dim}, not {kv_heads} with {dim}."
+        )
+    return kv_format.row_bytes
+
+
+def _dim_of(cache: jax.Array, kv_format: Format) -> int:
+    return getattr(kv_format, "dim", cache.shape[-1])
+
+
+def quantize_k_cache(k_cache: ArrayLike, kv_format: str, *, scale: ArrayLike | None = None) -> jax.Array:
+    """Converts a cache of floats, `[pages, page_size, kv_heads, dim]`, to `kv_format`.
+
+    `scale` is the one scale of an `"fp8"` cache, and 1 by default. Values too large for a format saturate.
+    """
+    values = checks.float_array("k_cache", checks.cache_array("k_cache", k_cache))
+    chosen = named_format("kv_format", kv_format)
+    _row_width(chosen, *values.shape[2:])
+    return _quantize(present(values=values, scale=checks.cache_scale("scale", scale, chosen)), chosen)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _quantize(operands: Operands, kv_format: Format) -> jax.Array:
+    shape = (*operands["values"].shape[:3], _row_width(kv_format, *operands["values"].shape[2:]))
+    new_cache = jax.ShapeDtypeStruct(shape, kv_format.dtype)
+    return with_kernel_where_possible(
+        cuda.can_write(kv_format, [operands["values"]]),
+        lambda x: cuda.write_rows(new_cache, kv_format, [x["values"]], None, x.get("scale")),
+        lambda x: xla.to_pages(kv_format.encode(x["values"], x.get("scale")), kv_format),
+        operands,
+    )
+
+
+def dequantize_k_cache(
+    k_cache: ArrayLike, kv_format: str | None = None, *, scale: ArrayLike | None = None
+) -> jax.Array:
+    """Returns the values of a quantised cache as bf16, `[pages, page_size, kv_heads, dim]`, and any other as it is."""
+    cache = checks.cache_array("k_cache", k_cache)
+    found = format_of("k_cache", cache, None, kv_format)
+    return _dequantize(present(cache=cache, scale=checks.cache_scale("scale", scale, found)), found)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _dequantize(operands: Operands, kv_format: Format) -> jax.Array:
+    cache = operands["cache"]
+    dim = _dim_of(cache, kv_format)
+    shape = (*cache.shape[:3], dim)
+    return with_kernel_where_possible(
+        cache.size > 0 and cuda.can_convert(kv_format, cache.shape[2], [dim]),
+        lambda x: cuda.read_rows(x["cache"], kv_format, dim, None, x.get("scale")).reshape(shape),
+        lambda x: kv_format.decode(xla.from_pages(x["cache"], kv_format), x.get("scale")),
+        operands,
+    )
 
 
 def concat_and_cache_mla(
@@ -42,37 +101,31 @@ def concat_and_cache_mla(
     kv_format: str | None = None,
     scale: ArrayLike | None = None,
 ) -> jax.Array:
-    """Writes new rows into the cache. In place if the cache is donated.
+    """Writes new rows into the cache, quantising as its format needs. In place if the cache is donated.
 
     Args:
       kv_c: `[tokens, latent]`, or `[tokens, kv_heads, latent]`. Or a pair `(kv_c, k_pe)`.
       k_pe: `[tokens, rope]`, shared by all kv heads, or `[tokens, kv_heads, rope]`, or None.
-      k_cache: `[pages, page_size, kv_heads, row]`. Columns past `latent + rope` keep their contents.
+      k_cache: `[pages, page_size, kv_heads, row]`. Unquantised columns past `latent + rope` keep their contents.
       slot_mapping: `[tokens]` slots, `page * page_size + offset`. One that is negative or past the cache is
         dropped. The others must be distinct.
-      kv_format: Checked against the cache.
-      scale: Must be None for these formats.
+      kv_format: Needed where two formats fit the cache.
+      scale: The one scale of an `"fp8"` cache; 1 by default.
 
     Returns:
-      The updated cache. Finite values too large for its dtype saturate.
+      The updated cache. Values too large for its format saturate.
     """
-    cache = checks.float_array("k_cache", k_cache, "pages page_size kv_heads row")
-    if kv_format is not None and _format_dtype(kv_format) != cache.dtype:
-        raise ValueError(f"kv_format is {kv_format!r}, but k_cache has dtype {cache.dtype}.")
-    if scale is not None:
-        raise ValueError(f"scale is given, but a {cache.dtype} cache has none. Leave it as None.")
-    checks.expect_at_most("pages * page_size", cache.shape[0] * cache.shape[1], checks.INT32_MAX)
+    cache = checks.cache_array("k_cache", k_cache)
     slots = checks.index_array("slot_mapping", slot_mapping, "tokens")
     if isinstance(kv_c, tuple) and len(kv_c) == 2 and k_pe is None:
         kv_c, k_pe = kv_c
-
-    kv_heads, row = cache.shape[2:]
-    parts = [_new_rows("kv_c", kv_c, len(slots), kv_heads, may_share=False)]
+    parts = {"nope": _new_rows("kv_c", kv_c, len(slots), cache.shape[2], may_share=False)}
     if k_pe is not None:
-        parts.append(_new_rows("k_pe", k_pe, len(slots), kv_heads, may_share=True))
-    if (width := sum(part.shape[-1] for part in parts)) > row:
-        raise ValueError(f"kv_c and k_pe are {width} wide together; k_cache's rows hold {row}.")
-    return _write_rows(cache, parts, slots)
+        parts["rope"] = _new_rows("k_pe", k_pe, len(slots), cache.shape[2], may_share=True)
+    found = format_of("k_cache", cache, sum(part.shape[-1] for part in parts.values()), kv_format)
+    return _write(
+        present(**parts, cache=cache, slots=slots, scale=checks.cache_scale("scale", scale, found)), found
+    )
 
 
 def _new_rows(name: str, value: Any, tokens: int, kv_heads: int, may_share: bool) -> jax.Array:
@@ -87,72 +140,81 @@ def _new_rows(name: str, value: Any, tokens: int, kv_heads: int, may_share: bool
     return rows
 
 
-def _saturate(values: jax.Array, dtype: Any) -> jax.Array:
-    largest = float(jnp.finfo(dtype).max)
-    if float(jnp.finfo(values.dtype).max) > largest:
-        values = values.astype(jnp.promote_types(values.dtype, jnp.float32))
-        values = jnp.where(jnp.isinf(values), values, values.clip(-largest, largest))
-    return values.astype(dtype)
+@functools.partial(jax.jit, static_argnums=1)
+def _write(operands: Operands, kv_format: Format) -> jax.Array:
+    def parts(x: Operands) -> list[jax.Array]:
+        return [x[name] for name in ("nope", "rope") if name in x]
 
-
-@jax.jit
-def _write_rows(cache: jax.Array, parts: list[jax.Array], slots: jax.Array) -> jax.Array:
-    if cache.size == 0:
-        return cache
-    _, page_size, kv_heads, _ = cache.shape
-    parts = [jnp.repeat(part, kv_heads, axis=1) if part.shape[1] < kv_heads else part for part in parts]
-    rows = jnp.concatenate([_saturate(part, cache.dtype) for part in parts], axis=-1)
-    return cache.at[slots // page_size, slots % page_size, :, : rows.shape[-1]].set(
-        rows, mode="drop", wrap_negative_indices=False, out_sharding=_explicit_sharding(cache)
+    if operands["cache"].size == 0:
+        return operands["cache"]
+    return with_kernel_where_possible(
+        cuda.can_write(kv_format, parts(operands)),
+        lambda x: cuda.write_rows(x["cache"], kv_format, parts(x), x["slots"], x.get("scale")),
+        lambda x: xla.write_rows(
+            x["cache"], kv_format, join_parts(x["nope"], x.get("rope")), x["slots"], x.get("scale")
+        ),
+        operands,
     )
 
 
-def _explicit_sharding(array: jax.Array) -> Any:
-    """Indexing an explicitly sharded array needs to be told how the result is sharded."""
-    sharding = jax.typeof(array).sharding
-    return sharding if sharding.mesh.explicit_axes else None
-
-
-def logical_to_slots(
-    positions: ArrayLike, block_table: ArrayLike, page_size: int, *, cu_seqlens_q: ArrayLike | None = None
+def gather_cache(
+    k_cache: ArrayLike,
+    block_table: ArrayLike,
+    cu_seqlens: ArrayLike,
+    num_tokens: int,
+    *,
+    cache_starts: ArrayLike | None = None,
+    kv_format: str | None = None,
+    scale: ArrayLike | None = None,
 ) -> jax.Array:
-    """Turns positions within requests into slots of the cache.
+    """Reads requests' rows out of the cache and lays them end to end, for prefill over a cached context.
 
     Args:
-      positions: `[batch, ...]`, or `[tokens, ...]` with `cu_seqlens_q`.
+      k_cache: `[pages, page_size, kv_heads, row]`.
       block_table: `[batch, max_pages]`.
-      page_size: Static.
-      cu_seqlens_q: `[batch + 1]`. Request `i` owns the tokens from entry `i` up to entry `i + 1`.
+      cu_seqlens: `[batch + 1]` boundaries of the requests in the result.
+      num_tokens: Static; the rows of the result.
+      cache_starts: `[batch]`. The position of each request's first row; 0 by default.
+      kv_format, scale: As in `concat_and_cache_mla`.
 
     Returns:
-      int32 slots in the shape of `positions`. The slot is `-1` for a position that is negative or past the
-      table, for a token that no request owns, and for a page id that no cache can hold.
+      `[num_tokens, dim]`, or `[num_tokens, kv_heads, dim]` with several kv heads; bf16 from a quantised cache.
+      Rows outside the boundaries are zeros. Rows that lie outside the table or the cache are NaN.
     """
+    cache = checks.cache_array("k_cache", k_cache)
+    found = format_of("k_cache", cache, None, kv_format)
     table = checks.index_array("block_table", block_table, "batch max_pages")
-    positions = checks.index_array("positions", positions)
-    page_size = checks.static_int("page_size", page_size, minimum=1)
-    if positions.ndim == 0 or (cu_seqlens_q is None and len(positions) != len(table)):
-        wanted = f"batch={len(table)}" if cu_seqlens_q is None else "tokens"
-        raise ValueError(f"positions has shape {positions.shape}; expected [{wanted}, ...].")
-    if cu_seqlens_q is not None:
-        cu_seqlens_q = checks.index_array(
-            "cu_seqlens_q", cu_seqlens_q, "batch+1", **{"batch+1": len(table) + 1}
-        )
-    return _look_up_slots(positions, table, cu_seqlens_q, page_size)
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _look_up_slots(
-    positions: jax.Array, table: jax.Array, starts: jax.Array | None, page_size: int
-) -> jax.Array:
-    if table.size == 0:
-        return jnp.full_like(positions, -1)
-    request = jnp.arange(len(positions))
-    if starts is not None:
-        request = jnp.searchsorted(starts, request, side="right", method="compare_all") - 1
-    request = request.reshape(-1, *(1,) * (positions.ndim - 1))
-    page = table.at[request, positions // page_size].get(
-        mode="fill", fill_value=-1, wrap_negative_indices=False, out_sharding=_explicit_sharding(positions)
+    operands = present(
+        cache=cache,
+        table=table,
+        boundaries=checks.index_array("cu_seqlens", cu_seqlens, "batch+1", **{"batch+1": len(table) + 1}),
+        scale=checks.cache_scale("scale", scale, found),
     )
-    addressable = (page >= 0) & (page < checks.INT32_MAX // page_size)
-    return jnp.where(addressable, page * page_size + positions % page_size, -1)
+    if cache_starts is not None:
+        operands["starts"] = checks.index_array("cache_starts", cache_starts, "batch", batch=len(table))
+    return _gather(operands, found, checks.static_int("num_tokens", num_tokens, minimum=0))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _gather(operands: Operands, kv_format: Format, tokens: int) -> jax.Array:
+    cache, table, boundaries = operands["cache"], operands["table"], operands["boundaries"]
+    pages, page_size, kv_heads, _ = cache.shape
+    dim = _dim_of(cache, kv_format)
+    request = requests_of_tokens(boundaries, tokens)
+    first = boundaries - jnp.pad(operands["starts"], (0, 1)) if "starts" in operands else boundaries
+    slots = look_up_slots(request, jnp.arange(tokens, dtype=jnp.int32) - first[request], table, page_size)
+    slots = jnp.where((slots < 0) | (slots >= pages * page_size), xla.INVALID_SLOT, slots)
+    slots = jnp.where((request < 0) | (request >= len(table)), xla.NO_SLOT, slots)
+
+    def portable(x: Operands) -> jax.Array:
+        source = x["cache"] if pages else jnp.zeros((1, *cache.shape[1:]), cache.dtype)
+        rows, slot = xla.read_rows(source, kv_format, x["slots"], x.get("scale")), x["slots"][:, None, None]
+        rows = jnp.where(slot >= 0, rows, jnp.where(slot == xla.NO_SLOT, 0, jnp.nan).astype(rows.dtype))
+        return rows[:, 0] if kv_heads == 1 else rows
+
+    return with_kernel_where_possible(
+        tokens > 0 and cuda.can_convert(kv_format, kv_heads, [dim]),
+        lambda x: cuda.read_rows(x["cache"], kv_format, dim, x["slots"], x.get("scale")),
+        portable,
+        present(cache=cache, slots=slots, scale=operands.get("scale")),
+    )

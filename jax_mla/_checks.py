@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_mla._formats import E4M3, FP8, Format
+
 INT32_MAX = 2**31 - 1
 
 Split = ArrayLike | tuple[ArrayLike, ArrayLike]
@@ -35,9 +37,11 @@ def _host_or_device_array(name: str, value: Any) -> Any:
     return value if isinstance(value, jax.Array) else np.asarray(value)
 
 
-def float_array(name: str, value: Any, axes: str | None = None, **sizes: int) -> jax.Array:
+def float_array(
+    name: str, value: Any, axes: str | None = None, fp8: bool = False, /, **sizes: int
+) -> jax.Array:
     value = _host_or_device_array(name, value)
-    if value.dtype not in _FLOATS:
+    if value.dtype not in _FLOATS and not (fp8 and value.dtype == E4M3):
         raise TypeError(f"{name} has dtype {value.dtype}; expected bfloat16, float16 or float32.")
     if axes is not None:
         expect_shape(name, value, axes, **sizes)
@@ -67,19 +71,49 @@ def sink_array(value: Any, heads: int) -> jax.Array | None:
     return jnp.asarray(value).astype(jnp.float32)
 
 
-def split_array(name: str, value: Split, axes: str, **sizes: int) -> tuple[jax.Array, jax.Array | None]:
+def cache_array(name: str, value: Any) -> jax.Array:
+    value = _host_or_device_array(name, value)
+    expect_shape(name, value, "pages page_size kv_heads row")
+    if 0 in value.shape[1:]:
+        raise ValueError(
+            f"{name} has shape {value.shape}; expected page_size, kv_heads and row of at least 1."
+        )
+    expect_at_most("pages * page_size", value.shape[0] * value.shape[1], INT32_MAX)
+    return jnp.asarray(value)
+
+
+def scalar_array(name: str, value: Any) -> jax.Array | None:
+    if value is None:
+        return None
+    value = _host_or_device_array(name, value)
+    if value.shape not in ((), (1,)):
+        raise ValueError(f"{name} has shape {value.shape}; expected a scalar or [1].")
+    return jnp.asarray(value).astype(jnp.float32).reshape(1)
+
+
+def cache_scale(name: str, value: Any, *formats: Format) -> jax.Array | None:
+    if value is not None and FP8 not in formats:
+        raise ValueError(
+            f"{name} is given, but only an 'fp8' cache has one, not {formats[0].name!r}. Leave it as None."
+        )
+    return scalar_array(name, value)
+
+
+def split_array(
+    name: str, value: Split, axes: str, fp8: bool = False, /, **sizes: int
+) -> tuple[jax.Array, jax.Array | None]:
     """Returns `(nope, rope)`, which agree in all but the last axis, or `(whole, None)`."""
     if not isinstance(value, tuple | list):
-        return float_array(name, value, axes, **sizes), None
+        return float_array(name, value, axes, fp8, **sizes), None
     if len(value) != 2:
         raise ValueError(f"{name} has {len(value)} parts; expected an array or a pair (nope, rope).")
-    nope = float_array(f"{name}'s nope part", value[0], axes, **sizes)
+    nope = float_array(f"{name}'s nope part", value[0], axes, fp8, **sizes)
     if value[1] is None:
         return nope, None
     leading = dict(zip(axes.split()[:-1], nope.shape, strict=False))
     if "kv_heads" in leading and np.shape(value[1])[-2:-1] == (1,):
         leading["kv_heads"] = 1  # The key's rope part may be shared.
-    rope = float_array(f"{name}'s rope part", value[1], axes, **leading)
+    rope = float_array(f"{name}'s rope part", value[1], axes, fp8, **leading)
     if rope.dtype != nope.dtype:
         raise TypeError(f"{name}'s parts have dtypes {nope.dtype} and {rope.dtype}; expected the same.")
     return nope, rope if rope.shape[-1] else None

@@ -1,106 +1,26 @@
-"""Decode: a few queries per request against a paged cache."""
+"""Attention over latent rows: decode against a paged cache, and sparse prefill."""
 
-import dataclasses
-import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_mla import _checks as checks
-from jax_mla._backend import Backend, Implementation, choose_backend, on_backend, require_platform
-from jax_mla._cuda import decode as cuda
-from jax_mla._cuda import extension
+from jax_mla._backend import Implementation
+from jax_mla._formats import E4M3, Format, format_of
+from jax_mla._latent_op import attend, own_pages
 from jax_mla._settings import DecodeSettings
-from jax_mla._transforms import (
-    Axes,
-    Operands,
-    distribute,
-    fold_vmap,
-    present,
-    refuse_derivatives,
-    vary_like,
-    vary_together,
-)
-from jax_mla._xla import decode as xla
+from jax_mla._transforms import Operands, present
 
 _MAX_KEYS = 2**30
-
-_AXES = Axes(
-    operands={
-        "q": "batch _ heads _",
-        "q_rope": "batch _ heads _",
-        "cache": "_ _ _ _",
-        "table": "batch _",
-        "lengths": "batch",
-        "sink": "heads",
-        "cuts": "_ _",
-        "stamp": "_",
-    },
-    results=("batch _ heads _", "batch heads _"),
-    pools={"cache": "table"},
-    hints=frozenset({"cuts", "stamp"}),
-)
-_PLAN_AXES = Axes(operands={"lengths": "_"}, results=("_ _", "_"))
-
-
-def get_mla_metadata(
-    cache_seqlens: ArrayLike | None = None,
-    num_q_tokens_per_head_k: int | None = None,
-    num_heads_k: int = 1,
-    num_heads_q: int | None = None,
-    is_fp8_kvcache: bool = False,
-    topk: int | None = None,
-) -> tuple[Any, Any]:
-    """Plans how a decode step's work is split over the GPU, once for all layers.
-
-    A plan only balances work: a stale one still gives the right result, and a call that it does not fit plans
-    for itself.
-
-    Args:
-      cache_seqlens: `[batch]` lengths. Without them the result is `(None, None)`.
-      num_q_tokens_per_head_k: `q_len * heads // kv_heads`.
-      num_heads_k: `kv_heads`.
-      num_heads_q, is_fp8_kvcache, topk: Accepted as in FlashMLA. The plan does not depend on them.
-
-    Returns:
-      `(tile_scheduler_metadata, num_splits)`, opaque, for `flash_mla_with_kvcache`.
-    """
-    if cache_seqlens is None:
-        return None, None
-    lengths = checks.index_array("cache_seqlens", cache_seqlens, "batch")
-    rows = checks.static_int("num_q_tokens_per_head_k", num_q_tokens_per_head_k, minimum=0)
-    kv_heads = checks.static_int("num_heads_k", num_heads_k, minimum=1)
-    checks.expect_at_most("batch * q_len * heads", lengths.size * rows * kv_heads, checks.INT32_MAX)
-    if extension.why_unavailable():
-        # Only the kernels read a plan.
-        return jnp.zeros((0, 2), jnp.int32), jnp.zeros(0, jnp.int32)
-    return _plan(lengths, rows, kv_heads)
-
-
-get_mla_decoding_metadata = get_mla_metadata
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _plan(lengths: jax.Array, rows: int, kv_heads: int) -> tuple[jax.Array, ...]:
-    def no_plan(operands: Operands) -> tuple[jax.Array, ...]:
-        return tuple(vary_like(jnp.zeros(s.shape, s.dtype), operands["lengths"]) for s in cuda.plan_shapes())
-
-    def on_device(operands: Operands) -> tuple[jax.Array, ...]:
-        return tuple(
-            vary_like(x, operands["lengths"]) for x in cuda.plan(operands["lengths"], rows, kv_heads)
-        )
-
-    operation = on_backend("by_platform" if lengths.size and rows else "xla", on_device, no_plan)
-    return distribute(operation, _PLAN_AXES, (rows, kv_heads))({"lengths": lengths})
+_MAX_TOPK = 2**28
 
 
 def flash_mla_with_kvcache(
     q: checks.Split,
     k_cache: ArrayLike,
     block_table: ArrayLike | None,
-    cache_seqlens: ArrayLike,
+    cache_seqlens: ArrayLike | None,
     head_dim_v: int,
     tile_scheduler_metadata: Any = None,
     num_splits: Any = None,
@@ -109,51 +29,179 @@ def flash_mla_with_kvcache(
     is_fp8_kvcache: bool | None = None,
     indices: ArrayLike | None = None,
     attn_sink: ArrayLike | None = None,
+    extra_k_cache: ArrayLike | None = None,
+    extra_indices_in_kvcache: ArrayLike | None = None,
+    topk_length: ArrayLike | None = None,
+    extra_topk_length: ArrayLike | None = None,
     *,
+    descale_q: ArrayLike | None = None,
+    descale_k: ArrayLike | None = None,
+    kv_format: str | None = None,
+    extra_kv_format: str | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Attends to cached latent rows.
+    """Attends to cached latent rows: all of each request's, or with `indices`, chosen ones.
 
     The key is a row's first `dim` columns, and the value its first `head_dim_v`. Not differentiable. A
-    request gets NaN if its length is negative or beyond its table, or if a live page is outside the cache.
+    request gets NaN if a length is negative or beyond its table, or if a live page is outside the cache.
 
     Args:
-      q: `[batch, q_len, heads, dim]`, or a pair `(nope, rope)`.
-      k_cache: `[pages, page_size, kv_heads, row]`, with `row >= dim` and `kv_heads` dividing `heads`.
-      block_table: `[batch, max_pages]`, or None to read page `i` for request `i`.
-      cache_seqlens: `[batch]` lengths, including the new tokens.
+      q: `[batch, q_len, heads, dim]`, or a pair `(nope, rope)`. May be `float8_e4m3fn`.
+      k_cache: `[pages, page_size, kv_heads, row]`, in any format. `kv_heads` divides `heads`.
+      block_table: `[batch, max_pages]`, or None to read page `i` for request `i`. Ignored with `indices`.
+      cache_seqlens: `[batch]` lengths, including the new tokens. Ignored with `indices`.
       head_dim_v: Width of the values.
       tile_scheduler_metadata, num_splits: From `get_mla_metadata`. Without them the call plans for itself.
       softmax_scale: Static; `dim ** -0.5` by default.
       causal: Each query sees the keys up to its own position. The last query has the last key's.
       is_fp8_kvcache: Checked against the cache.
-      indices: Must be None.
+      indices: `[batch, q_len, topk]` slots. One outside the cache is skipped; a repeated one counts each time.
       attn_sink: `[heads]`. Scales the output by `1 / (1 + exp(sink - lse))`.
+      extra_k_cache, extra_indices_in_kvcache: A second cache and its indices, in the same softmax.
+      topk_length, extra_topk_length: `[batch]`. Only that many leading indices count.
+      descale_q, descale_k: The scale of an FP8 `q`, and of an `"fp8"` cache. Positive; 1 by default.
+      kv_format, extra_kv_format: Needed where two formats fit a cache.
       implementation: `"cuda"`, `"xla"`, or None for the kernels where they can run.
 
     Returns:
-      `out [batch, q_len, heads, head_dim_v]` and f32 `lse [batch, heads, q_len]`, which excludes the sink.
-      A query without keys has zeros and `+inf`.
+      `out [batch, q_len, heads, head_dim_v]`, in bf16 for an FP8 `q`, and f32 `lse [batch, heads, q_len]`,
+      which excludes the sink. A query without keys has zeros and `+inf`.
     """
-    if indices is not None:
-        raise NotImplementedError("indices is given, but this release has only dense decode.")
-    q, q_rope = checks.split_array("q", q, "batch q_len heads dim")
-    batch, q_len, heads, _ = q.shape
-    dim = q.shape[-1] + (0 if q_rope is None else q_rope.shape[-1])
-    cache = checks.float_array("k_cache", k_cache, "pages page_size kv_heads row")
-    checks.expect_compatible_dtypes(q=q, k_cache=cache)
-    if is_fp8_kvcache:
-        raise ValueError(f"is_fp8_kvcache is True, but k_cache has dtype {cache.dtype}. Leave it as None.")
-    pages, page_size, kv_heads, row = cache.shape
-    if page_size == 0 or kv_heads == 0 or heads % kv_heads or row < dim:
+    operands, dim = _queries(q, "batch q_len heads dim")
+    batch, q_len, heads, _ = operands["q"].shape
+    causal = checks.static_flag("causal", causal)
+    operands["cache"], found = _cache(
+        "k_cache", k_cache, kv_format, operands["q"], dim, sparse=indices is not None
+    )
+    formats = [found]
+    if is_fp8_kvcache is not None and bool(is_fp8_kvcache) != found.is_quantised:
         raise ValueError(
-            f"k_cache has shape {cache.shape}; expected [pages, page_size, kv_heads, row] with "
-            f"page_size >= 1, kv_heads dividing q's {heads} heads, and row at least q's dim of {dim}."
+            f"is_fp8_kvcache is {is_fp8_kvcache}, but k_cache's format is {found.name!r}. Leave it as None."
         )
-    dim_v = checks.static_int("head_dim_v", head_dim_v, minimum=1)
-    if dim_v > dim:
-        raise ValueError(f"head_dim_v is {dim_v}; expected at most q's dim of {dim}.")
 
+    extra = {"extra_k_cache": extra_k_cache, "extra_indices_in_kvcache": extra_indices_in_kvcache}
+    extra_options = {"extra_topk_length": extra_topk_length, "extra_kv_format": extra_kv_format}
+    if indices is None:
+        _expect_none("indices", topk_length=topk_length, **extra, **extra_options)
+        operands |= _block_table(block_table, cache_seqlens, operands["cache"], batch)
+        if tile_scheduler_metadata is not None and num_splits is not None:
+            operands["cuts"] = checks.index_array(
+                "tile_scheduler_metadata", tile_scheduler_metadata, "cuts pair"
+            )
+            operands["stamp"] = checks.index_array("num_splits", num_splits, "stamp")
+    elif causal:
+        raise ValueError("causal is True, but indices already says which keys count. Pass causal=False.")
+    else:
+        operands |= _slot_list("", "indices", indices, topk_length, batch, q_len)
+        if extra_k_cache is None:
+            _expect_none("extra_k_cache", **extra, **extra_options)
+        else:
+            operands["extra_cache"], found = _cache(
+                "extra_k_cache", extra_k_cache, extra_kv_format, operands["q"], dim, sparse=True
+            )
+            formats.append(found)
+            operands |= _slot_list(
+                "extra_",
+                "extra_indices_in_kvcache",
+                extra_indices_in_kvcache,
+                extra_topk_length,
+                batch,
+                q_len,
+            )
+
+    operands |= present(
+        sink=checks.sink_array(attn_sink, heads),
+        descale_q=checks.scalar_array("descale_q", descale_q),
+        descale_k=checks.cache_scale("descale_k", descale_k, *formats),
+    )
+    scale = checks.static_scale("softmax_scale", softmax_scale, dim)
+    settings = DecodeSettings(dim, _value_dim("head_dim_v", head_dim_v, dim), scale, causal, tuple(formats))
+    out, lse = attend(operands, settings, implementation)
+    return out, lse
+
+
+def flash_mla_sparse_fwd(
+    q: checks.Split,
+    kv: ArrayLike,
+    indices: ArrayLike,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: ArrayLike | None = None,
+    topk_length: ArrayLike | None = None,
+    *,
+    implementation: Implementation | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Sparse prefill: each query attends to its own choice of latent rows. Not differentiable.
+
+    Args:
+      q: `[q_len, heads, dim]`, or a pair `(nope, rope)`.
+      kv: `[kv_len, 1, dim]`. The value is a row's first `d_v` columns.
+      indices: `[q_len, 1, topk]` rows of `kv`. One outside it is skipped; a repeated one counts each time.
+      sm_scale: The softmax scale; static.
+      d_v: Width of the values.
+      attn_sink: `[heads]`. Scales the output by `1 / (1 + exp(sink - lse))`.
+      topk_length: `[q_len]`. Only that many leading indices count.
+      implementation: `"cuda"`, `"xla"`, or None for the kernels where they can run.
+
+    Returns:
+      `out [q_len, heads, d_v]`, and f32 `max_logits` and `lse`, `[q_len, heads]`, in natural units.
+      A query without keys has zeros, `-inf` and `+inf`.
+    """
+    parts, dim = _queries(q, "q_len heads dim")
+    q_len, heads, _ = parts["q"].shape
+    operands = {name: part[:, None] for name, part in parts.items()}
+    rows = checks.float_array("kv", kv, "kv_len kv_heads dim", kv_heads=1, dim=dim)
+    operands["cache"], found = _cache("kv", rows[:, None], None, operands["q"], dim, sparse=True)
+    indices = checks.index_array("indices", indices, "q_len kv_heads topk", q_len=q_len, kv_heads=1)
+    operands |= _slot_list("", "indices", indices, topk_length, q_len, 1)
+    operands |= present(sink=checks.sink_array(attn_sink, heads))
+    scale = checks.static_scale("sm_scale", sm_scale, dim)
+    settings = DecodeSettings(dim, _value_dim("d_v", d_v, dim), scale, False, (found,), wants_max_logits=True)
+    out, lse, max_logits = attend(operands, settings, implementation)
+    return out[:, 0], max_logits[..., 0], lse[..., 0]
+
+
+def _expect_none(missing: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} is given without {missing}; pass both, or neither.")
+
+
+def _queries(q: checks.Split, axes: str) -> tuple[Operands, int]:
+    nope, rope = checks.split_array("q", q, axes, True)
+    checks.expect_at_most(
+        "The number of queries times heads", nope.size // max(nope.shape[-1], 1), checks.INT32_MAX
+    )
+    parts = present(q=nope, q_rope=rope)
+    return parts, sum(part.shape[-1] for part in parts.values())
+
+
+def _value_dim(name: str, value: int, dim: int) -> int:
+    if checks.static_int(name, value, minimum=1) > dim:
+        raise ValueError(f"{name} is {value}; expected at most q's dim of {dim}.")
+    return int(value)
+
+
+def _cache(
+    name: str, value: ArrayLike, kv_format: str | None, q: jax.Array, dim: int, sparse: bool
+) -> tuple[jax.Array, Format]:
+    cache = checks.cache_array(name, value)
+    found = format_of(name, cache, dim, kv_format)
+    if q.dtype == E4M3 and not found.is_quantised:
+        raise TypeError(f"q is {q.dtype}, which needs a quantised cache, and {name} is {cache.dtype}.")
+    checks.expect_compatible_dtypes(q=q, **{name: cache})
+    if q.shape[2] % cache.shape[2] or (sparse and cache.shape[2] > 1):
+        wanted = "of 1 with indices" if sparse else f"dividing q's {q.shape[2]} heads"
+        raise ValueError(
+            f"{name} has shape {cache.shape}; expected [pages, page_size, kv_heads, row] with kv_heads {wanted}."
+        )
+    return cache, found
+
+
+def _block_table(
+    block_table: ArrayLike | None, cache_seqlens: ArrayLike | None, cache: jax.Array, batch: int
+) -> Operands:
+    pages, page_size, _, _ = cache.shape
     table = None
     if block_table is not None:
         table = checks.index_array("block_table", block_table, "batch max_pages", batch=batch)
@@ -162,50 +210,23 @@ def flash_mla_with_kvcache(
             f"k_cache has {pages} pages; with block_table=None, expected one per request ({batch})."
         )
     elif pages > batch:
-        table = _own_pages(batch)
+        table = own_pages(batch)
     checks.expect_at_most(
         "max_pages * page_size", (1 if table is None else table.shape[1]) * page_size, _MAX_KEYS
     )
-    checks.expect_at_most("pages * page_size", pages * page_size, checks.INT32_MAX)
-    checks.expect_at_most("batch * q_len * heads", batch * q_len * heads, checks.INT32_MAX)
-
-    operands = present(
-        q=q,
-        q_rope=q_rope,
-        cache=cache,
-        table=table,
-        lengths=checks.index_array("cache_seqlens", cache_seqlens, "batch", batch=batch),
-        sink=checks.sink_array(attn_sink, heads),
+    return present(
+        table=table, lengths=checks.index_array("cache_seqlens", cache_seqlens, "batch", batch=batch)
     )
-    if tile_scheduler_metadata is not None and num_splits is not None:
-        operands["cuts"] = checks.index_array("tile_scheduler_metadata", tile_scheduler_metadata, "cuts pair")
-        operands["stamp"] = checks.index_array("num_splits", num_splits, "stamp")
-    scale = checks.static_scale("softmax_scale", softmax_scale, dim)
-    settings = DecodeSettings(dim, dim_v, scale, checks.static_flag("causal", causal))
-    backend = choose_backend(implementation, lambda: cuda.why_unsupported(operands, settings))
-    out, lse = _decode(operands, settings, backend)
-    return out, lse
 
 
-def _own_pages(batch: int) -> jax.Array:
-    return jnp.arange(batch, dtype=jnp.int32)[:, None]
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _decode(operands: Operands, settings: DecodeSettings, backend: Backend) -> tuple[jax.Array, ...]:
-    kernel = fold_vmap(functools.partial(cuda.decode, settings=settings), _AXES)
-    attend = on_backend(backend, kernel, functools.partial(xla.decode, settings=settings))
-
-    def on_shard(operands: Operands) -> tuple[jax.Array, ...]:
-        if "table" not in operands:
-            operands = operands | {"table": vary_like(_own_pages(len(operands["q"])), operands["q"])}
-        return attend(operands)
-
-    # A contiguous cache is divided with the batch, and several kv heads with the heads.
-    cache_axes = (
-        f"{'_' if 'table' in operands else 'batch'} _ {'heads' if operands['cache'].shape[2] > 1 else '_'} _"
-    )
-    axes = dataclasses.replace(_AXES, operands={**_AXES.operands, "cache": cache_axes})
-    message = "flash_mla_with_kvcache is not differentiable. Apply jax.lax.stop_gradient to its inputs."
-    operation = refuse_derivatives(distribute(on_shard, axes, (settings, backend)), message)
-    return operation(vary_together(operands | {"q": require_platform(backend, operands["q"])}))
+def _slot_list(
+    prefix: str, name: str, indices: ArrayLike | None, lengths: ArrayLike | None, batch: int, q_len: int
+) -> Operands:
+    slots = checks.index_array(name, indices, "batch q_len topk", batch=batch, q_len=q_len)
+    checks.expect_at_most("topk", slots.shape[2], _MAX_TOPK)
+    if lengths is None:
+        return {f"{prefix}indices": slots}
+    return {
+        f"{prefix}indices": slots,
+        f"{prefix}lengths": checks.index_array(f"{prefix}topk_length", lengths, "batch", batch=batch),
+    }

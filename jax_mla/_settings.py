@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 
+from jax_mla._formats import Format
 from jax_mla._masks import MaskRule
 from jax_mla._transforms import Operands
 
@@ -15,6 +16,9 @@ class DecodeSettings:
     dim_v: int
     scale: float
     causal: bool
+    formats: tuple[Format, ...]
+    """Of the cache, and of the extra one if there is any."""
+    wants_max_logits: bool = False
 
 
 class View(NamedTuple):

@@ -5,6 +5,7 @@ shard. `fold_vmap` goes around a kernel call inside it, and turns a mapped axis 
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from jax_mla import _checks as checks
 from jax_mla._version import __version__
 
 Operands = dict[str, jax.Array]
@@ -38,6 +40,8 @@ class Axes:
     results: tuple[str, ...]
     pools: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """For an operand whose rows are picked by index, the operand that holds the indices."""
+    pool_axes: int = 1
+    """How many leading axes of a pool an index runs over."""
     hints: frozenset[str] = frozenset()
     """Operands whose values affect only speed."""
 
@@ -66,6 +70,23 @@ def vary_together(operands: Operands) -> Operands:
     return {name: vary_like(array, *operands.values()) for name, array in operands.items()}
 
 
+def vmap_over(
+    function: Callable[[Operands], Any], is_mapped: Mapping[str, bool]
+) -> Callable[[Operands], Any]:
+    return jax.vmap(function, ({name: 0 if flag else None for name, flag in is_mapped.items()},))
+
+
+def _mesh_of(operands: Operands) -> Any:
+    meshes = (jax.typeof(array).sharding.mesh for array in operands.values())
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def may_be_sharded(operands: Operands) -> bool:
+    """False on a single device, and on the shard inside `shard_map`."""
+    mesh = _mesh_of(operands)
+    return not mesh.manual_axes and (jax.device_count() if mesh.empty else mesh.size) > 1
+
+
 def refuse_derivatives(operation: Operation, message: str) -> Operation:
     def refuse(*_: Any) -> NoReturn:
         raise NotImplementedError(message)
@@ -86,8 +107,7 @@ def distribute(operation: Operation, axes: Axes, settings: object) -> Operation:
     @distributed.def_vmap
     def _(size: int, in_batched: list[dict[str, bool]], operands: Operands) -> tuple[Any, Any]:
         (is_mapped,) = in_batched
-        in_axes = {name: 0 if flag else None for name, flag in is_mapped.items()}
-        results = distribute(jax.vmap(operation, (in_axes,)), axes.mapped(is_mapped), settings)(operands)
+        results = distribute(vmap_over(operation, is_mapped), axes.mapped(is_mapped), settings)(operands)
         return results, (True,) * len(results)
 
     return distributed
@@ -96,9 +116,9 @@ def distribute(operation: Operation, axes: Axes, settings: object) -> Operation:
 def _dispatch_on_mesh(operation: Operation, axes: Axes, settings: object, operands: Operands) -> Any:
     operands = {name: operands[name] for name in axes.operands if name in operands}
     shardings = {name: jax.typeof(array).sharding for name, array in operands.items()}
-    mesh = next((s.mesh for s in shardings.values() if not s.mesh.empty), jax.sharding.get_abstract_mesh())
+    mesh = _mesh_of(operands)
     # custom_partitioning defeats the persistent cache and export, so it is used only where it can matter.
-    if mesh.manual_axes or (mesh.size == 1 if not mesh.empty else jax.device_count() == 1):
+    if not may_be_sharded(operands):
         return operation(operands)
     if not mesh.explicit_axes:
         return _partition_automatically(operation, axes, settings, operands)
@@ -217,7 +237,7 @@ def fold_vmap(kernel: Operation, axes: Axes) -> Operation:
         for pool in sorted(mapped & axes.pools.keys()):
             map_by_broadcast(axes.pools[pool])
             operands[pool], operands[axes.pools[pool]] = _join_pools(
-                operands[pool], operands[axes.pools[pool]]
+                operands[pool], operands[axes.pools[pool]], axes.pool_axes
             )
             mapped.remove(pool)
 
@@ -235,9 +255,10 @@ def fold_vmap(kernel: Operation, axes: Axes) -> Operation:
     return folded
 
 
-def _join_pools(pools: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _join_pools(pools: jax.Array, indices: jax.Array, pool_axes: int) -> tuple[jax.Array, jax.Array]:
     """Lays mapped pools end to end. An index outside its own pool stays outside all of them."""
-    rows = pools.shape[1]
+    rows = math.prod(pools.shape[1 : 1 + pool_axes])
+    checks.expect_at_most("The number of rows in all mapped caches", len(pools) * rows, checks.INT32_MAX)
     first_row = jax.lax.broadcasted_iota(indices.dtype, indices.shape, 0) * rows
     return jax.lax.collapse(pools, 0, 2), jnp.where(
         (indices >= 0) & (indices < rows), indices + first_row, -1

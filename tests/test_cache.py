@@ -109,7 +109,10 @@ CACHE = np.zeros((2, 2, 1, 8), jnp.bfloat16)
     [
         (lambda: jax_mla.init_kv_cache(1, 0), "page_size is 0"),
         (lambda: jax_mla.init_kv_cache(1, 1, kv_format="int4"), "kv_format is 'int4'"),
-        (lambda: jax_mla.concat_and_cache_mla(np.zeros((1, 8)), np.zeros((1, 2)), CACHE, [0]), "10 wide"),
+        (
+            lambda: jax_mla.concat_and_cache_mla(np.zeros((1, 8)), np.zeros((1, 2)), CACHE, [0]),
+            "with a dim of 10",
+        ),
         (
             lambda: jax_mla.concat_and_cache_mla(np.zeros((2, 8)), None, CACHE, [0]),
             "kv_c has shape.*tokens=1",

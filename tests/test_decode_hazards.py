@@ -10,6 +10,7 @@ from decode_cases import DecodeCase, assert_same_bits, make_case, normal
 
 import jax_mla
 from jax_mla._cuda import decode
+from jax_mla._formats import FORMATS
 from jax_mla._settings import DecodeSettings
 
 
@@ -156,5 +157,7 @@ def test_failed_launch_raises(hopper):
     cache = normal(np.random.default_rng(0), (2, 64, 1, 577), jnp.bfloat16)
     operands = {"q": case.q, "cache": cache, "table": case.table, "lengths": case.lengths}
     with pytest.raises(jax.errors.JaxRuntimeError, match="jax_mla: cuTensorMapEncodeTiled failed"):
-        jax.block_until_ready(decode.decode(operands, DecodeSettings(576, 512, 1.0, False)))
+        jax.block_until_ready(
+            decode.decode(operands, DecodeSettings(576, 512, 1.0, False, (FORMATS["bf16"],)))
+        )
     case.check("cuda")

@@ -21,14 +21,42 @@ __device__ inline void copy_chunk_async(SharedAddress target, const void* source
       : "memory");
 }
 
-// The same for one value of 4 or 8 bytes.
+// The same for 4 or 8 bytes.
+template <int kBytes>
+__device__ inline void copy_bytes_async(SharedAddress target, const void* source, bool valid) {
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, skip; }"
+               ::"r"(target), "l"(source), "r"(int{valid}), "n"(kBytes)
+               : "memory");
+}
+
 template <class Value>
 __device__ inline void copy_value_async(Value& target, const Value* source, bool valid) {
-  asm volatile(
-      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, skip; }" ::"r"(
-          shared_address(&target)),
-      "l"(source), "r"(int{valid}), "n"(sizeof(Value))
-      : "memory");
+  copy_bytes_async<sizeof(Value)>(shared_address(&target), source, valid);
+}
+
+__device__ inline void commit_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's `kYounger` latest groups of copies.
+template <int kYounger>
+__device__ inline void wait_for_copy_groups() { asm volatile("cp.async.wait_group %0;" ::"n"(kYounger) : "memory"); }
+
+__device__ inline void prefetch_line(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
+__device__ inline void store_shared(SharedAddress target, const uint32_t (&words)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
+// The same place in block `rank` of the cluster.
+__device__ inline SharedAddress twin_address(SharedAddress own, int rank) {
+  SharedAddress twin;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(own), "r"(rank));
+  return twin;
+}
+
+// Stores to another block of the cluster, and counts the bytes on its barrier `landed`.
+__device__ inline void store_to_twin(SharedAddress target, const uint32_t (&words)[4], SharedAddress landed) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(target),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(landed) : "memory");
 }
 
 // Copies the box of a rank-4 tensor map that starts at `at`.

@@ -6,6 +6,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cute/arch/mma_sm80.hpp>
 #include <type_traits>
@@ -16,6 +17,7 @@ namespace jax_mla {
 
 using Bf16 = __nv_bfloat16;
 using Fp16 = __half;
+using E4m3 = __nv_fp8_e4m3;
 
 // A slab is 64 columns of 16-bit values: 128 bytes, or 8 chunks of 16 bytes. The copy engine and wgmma
 // agree on atoms of 8 rows by one slab, in which chunk c of row r is stored at position c ^ r.

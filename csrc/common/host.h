@@ -8,7 +8,7 @@
 
 namespace jax_mla {
 
-enum class ElementType { kBf16, kFp16 };
+enum class ElementType { kBf16, kFp16, kE4m3 };
 
 inline void check_cuda(cudaError_t status, const char* action) {
   if (status != cudaSuccess) {

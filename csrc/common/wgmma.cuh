@@ -55,10 +55,11 @@ __device__ inline Operand<Major::MN> summed_over_rows(SharedAddress start, int s
 namespace detail {
 
 template <class Element>
-using CuteElement = std::conditional_t<std::is_same_v<Element, Bf16>, cute::bfloat16_t, cute::half_t>;
+using CuteElement = std::conditional_t<std::is_same_v<Element, E4m3>, cute::float_e4m3_t, std::conditional_t<std::is_same_v<Element, Bf16>, cute::bfloat16_t, cute::half_t>>;
 
-template <int kFloats>
-using StepShape = cute::Shape<cute::_64, cute::Int<2 * kFloats>, cute::_16>;
+// A step sums over 32 bytes.
+template <class Element, int kFloats>
+using StepShape = cute::Shape<cute::_64, cute::Int<2 * kFloats>, cute::Int<32 / sizeof(Element)>>;
 
 template <class Op, int... kIndex, class... Operands>
 __device__ inline void issue(float* sum, std::integer_sequence<int, kIndex...>, bool accumulate,
@@ -73,7 +74,7 @@ __device__ inline void wgmma(float (&sum)[kFloats], Operand<kLeft> left, Operand
                              bool accumulate = true) {
   using E = detail::CuteElement<Element>;
   using Op =
-      decltype(cute::SM90::GMMA::ss_op_selector<E, E, float, detail::StepShape<kFloats>, kLeft, kRight>());
+      decltype(cute::SM90::GMMA::ss_op_selector<E, E, float, detail::StepShape<Element, kFloats>, kLeft, kRight>());
   detail::issue<Op>(sum, std::make_integer_sequence<int, kFloats>{}, accumulate, left.descriptor(),
                     right.descriptor());
 }
@@ -83,7 +84,7 @@ __device__ inline void wgmma(float (&sum)[kFloats], const Fragment& left, Operan
                              bool accumulate = true) {
   using E = detail::CuteElement<Element>;
   using Op =
-      decltype(cute::SM90::GMMA::rs_op_selector<E, E, float, detail::StepShape<kFloats>, Major::K, kRight>());
+      decltype(cute::SM90::GMMA::rs_op_selector<E, E, float, detail::StepShape<Element, kFloats>, Major::K, kRight>());
   detail::issue<Op>(sum, std::make_integer_sequence<int, kFloats>{}, accumulate, left.word[0], left.word[1],
                     left.word[2], left.word[3], right.descriptor());
 }

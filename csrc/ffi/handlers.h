@@ -10,13 +10,18 @@ namespace jax_mla {
 
 namespace ffi = xla::ffi;
 
+using Any = ffi::AnyBuffer;
 using Ints = ffi::Buffer<ffi::S32>;
 using Floats = ffi::Buffer<ffi::F32>;
 
 XLA_FFI_DECLARE_HANDLER_SYMBOL(PlanHandler);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(DecodeHandler);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(WriteRowsHandler);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(ReadRowsHandler);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(PrefillForwardHandler);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(PrefillBackwardHandler);
+
+inline auto bind_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
 
 // Runs a handler's body. XLA raises whatever goes wrong in it as a Python exception.
 template <class Body>
@@ -32,7 +37,8 @@ ffi::Error report_errors(Body body) {
 inline ElementType element_type(const ffi::AnyBuffer& buffer) {
   if (buffer.element_type() == ffi::BF16) return ElementType::kBf16;
   if (buffer.element_type() == ffi::F16) return ElementType::kFp16;
-  throw std::invalid_argument("the kernels take bfloat16 and float16");
+  if (buffer.element_type() == ffi::F8E4M3FN) return ElementType::kE4m3;
+  throw std::invalid_argument("the kernels do not take this dtype");
 }
 
 // The Python side has checked that sizes fit.

@@ -12,6 +12,8 @@ NB_MODULE(_kernels, module) {
   nb::dict handlers;
   handlers["jax_mla_plan"] = nb::capsule(reinterpret_cast<void*>(PlanHandler));
   handlers["jax_mla_decode"] = nb::capsule(reinterpret_cast<void*>(DecodeHandler));
+  handlers["jax_mla_write_rows"] = nb::capsule(reinterpret_cast<void*>(WriteRowsHandler));
+  handlers["jax_mla_read_rows"] = nb::capsule(reinterpret_cast<void*>(ReadRowsHandler));
   handlers["jax_mla_prefill_forward"] = nb::capsule(reinterpret_cast<void*>(PrefillForwardHandler));
   handlers["jax_mla_prefill_backward"] = nb::capsule(reinterpret_cast<void*>(PrefillBackwardHandler));
   module.attr("handlers") = handlers;

@@ -7,7 +7,6 @@ namespace {
 
 using prefill::Columns;
 using prefill::Matrix;
-using Any = ffi::AnyBuffer;
 using Integers = ffi::Span<const int32_t>;
 
 // Columns [first, first + width) of an array [batch, tokens, heads, row], which is empty if it is absent.
@@ -20,8 +19,7 @@ Columns columns_of(const Any& buffer, int first = 0, int width = -1) {
 
 // Both handlers start with these operands and attributes.
 auto bind_inputs() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::PlatformStream<cudaStream_t>>()
+  return bind_stream()
       .Arg<Any>()                 // q
       .Arg<Any>()                 // q_rope
       .Arg<Any>()                 // k

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/host.h"
+#include "latent/cache.h"
 
 namespace jax_mla::latent {
 
@@ -31,8 +31,20 @@ struct PlanParams {
   PlanStamp* stamp;
 };
 
+// A cache, and which of its rows each request attends.
+struct KeyParams {
+  Cache cache;
+  const int* table;  // [batch, table_width]: pages, or if sparse, slots
+  int table_width;
+  const int* lengths;  // [batch / tokens]. If sparse, it may be null.
+};
+
 struct DecodeParams {
-  ElementType element;
+  ElementType element;  // Of q. With e4m3, the call is dense, the cache is kFp8, and the output is bf16.
+  // Each token of a sparse call has its own keys, and so counts as a request with a q_len of 1. `tokens` says
+  // how many of those make one of the caller's requests.
+  bool sparse;
+  int tokens;
   int batch, q_len, heads, kv_heads, dim, dim_v;
 
   // [batch, kv_heads, rows, nope_dim], and likewise the other dim - nope_dim columns if there are any.
@@ -41,12 +53,9 @@ struct DecodeParams {
   const void* q_rope;
   int nope_dim;
 
-  const void* cache;  // [pages, page_size, kv_heads, row_width]
-  int pages, page_size, row_width;
-  const int* block_table;  // [batch, max_pages]
-  int max_pages;
-  const int* lengths;  // [batch]
+  KeyParams key_params[2];  // The second is for sparse calls, and may have a table_width of 0.
 
+  const float* descale_q;  // Null for 1.
   const float* sink;  // [heads], or null
   float softmax_scale;
   bool causal;
@@ -55,11 +64,12 @@ struct DecodeParams {
   const PlanStamp* stamp;
 
   void* out;      // [batch, q_len, heads, dim_v]
-  float* lse;     // [batch, heads, q_len]
+  float* lse;     // [batch / tokens, heads, q_len * tokens]
+  float* max_logits;  // [batch, heads] for a sparse call, or null
   void* scratch;  // decode_scratch_bytes
 };
 
-int64_t decode_scratch_bytes(int rows, int dim_v);
+int64_t decode_scratch_bytes(int rows, int dim_v, bool fp8_queries);
 void launch_plan(const PlanParams& params, cudaStream_t stream);
 void launch_decode(const DecodeParams& params, cudaStream_t stream);
 

@@ -11,11 +11,41 @@ namespace jax_mla::latent {
 __device__ inline float finish_row(const Problem& problem, int request, const QueryRow& row,
                                    float log2_sum_exp, bool write_lse) {
   if (write_lse) {
-    problem.lse[(request * problem.heads + row.head) * problem.q_len + row.token] =
+    const auto [caller_request, token] = problem.by_tokens.divide(request);
+    problem.lse[(caller_request * problem.heads + row.head) * problem.q_len * problem.tokens + token + row.token] =
         log2_sum_exp == -INFINITY ? INFINITY : log2_sum_exp * kLn2;
   }
   return problem.sink == nullptr ? 1.f : sink_factor(__ldg(problem.sink + row.head), log2_sum_exp);
 }
+
+// The largest scores of a thread's two rows, for a sparse call that asks for them.
+struct LargestScores {
+  float largest[2] = {-INFINITY, -INFINITY};
+
+  template <int kFloats>
+  __device__ void update(const Problem& problem, const float (&scores)[kFloats]) {
+    if (problem.max_logits == nullptr) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) largest[half] = fmaxf(largest[half], largest_of(scores, half));
+  }
+
+  // The result starts with all bits set, which loses to anything in both of these orders.
+  __device__ void store(const Problem& problem, const Piece& piece, int first_row) const {
+    if (problem.max_logits == nullptr) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + 8 * half + lane_row();
+      const int bits = __float_as_int(piece.invalid ? NAN : row_max(largest[half]) * piece.scale_log2 * kLn2);
+      if (lane_column() != 0 || !problem.has_row(piece.block, row)) continue;
+      float* target = problem.max_logits + problem.query_row(piece.block, row).index;
+      if (bits >= 0) {
+        atomicMax(reinterpret_cast<int*>(target), bits);
+      } else {
+        atomicMin(reinterpret_cast<unsigned*>(target), bits);
+      }
+    }
+  }
+};
 
 // Called by a warp that holds the 16 rows from `first_row`. The values are divided into `kParts` equal parts,
 // and it holds the slabs from `first_slab` on of each.
@@ -39,6 +69,7 @@ __device__ inline void store_piece(const Problem& problem, const Piece& piece, c
   const RowBlock block = piece.block;
   if (!problem.has_row(block, first_row)) return;
 
+  const float value_scale = Shape::kFp8 ? problem.keys[0].cache.single_scale() : 1.f;
   float factors[2];
   int rows[2];
   if (const int partial = piece.partial; partial == kWholeUnit) {
@@ -48,10 +79,10 @@ __device__ inline void store_piece(const Problem& problem, const Piece& piece, c
       const QueryRow query = problem.query_row(block, row);
       rows[half] = problem.has_row(block, row) ? query.index : -1;
       factors[half] =
-          totals[half].normaliser() * finish_row(problem, block.request, query, totals[half].log2_sum_exp(),
+          value_scale * totals[half].normaliser() * finish_row(problem, block.request, query, totals[half].log2_sum_exp(),
                                                  rows[half] >= 0 && first_slab == 0 && lane_in_row == 0);
     }
-    store_rows<typename Shape::Element>(output, factors, rows, staging, into(problem.out));
+    store_rows<typename Shape::Result>(output, factors, rows, staging, into(problem.out));
   } else {
     float largest[4] = {1e-30f, 1e-30f, 1e-30f, 1e-30f};  // Keeps the reciprocal finite.
 #pragma unroll
@@ -63,7 +94,7 @@ __device__ inline void store_piece(const Problem& problem, const Piece& piece, c
       const float peak = row_max(fmaxf(largest[2 * half], largest[2 * half + 1]));
       rows[half] = problem.has_row(block, row) ? partial * problem.geometry.block_rows + row : -1;
       factors[half] = fast_reciprocal(peak);
-      headers[half] = {totals[half].log2_sum_exp(), peak * totals[half].normaliser()};
+      headers[half] = {totals[half].log2_sum_exp(), peak * value_scale * totals[half].normaliser()};
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -12,10 +12,10 @@ constexpr int kWideTileKeys = 48;
 constexpr int kWideRows = 64;
 
 // The wide core fills and frees a stage in two parts. The first has this many slabs.
-constexpr int wide_first_part(int value_slabs) { return value_slabs / 2; }
+constexpr int wide_first_part(int key_slabs, int value_slabs, bool fp8) { return fp8 ? key_slabs - 1 : value_slabs / 2; }
 
 // Query rows of one block: 16 or 32 for the narrow core, 64 for the wide one.
-inline int block_rows_for(int rows) { return rows <= 16 ? 16 : rows <= 32 ? 32 : kWideRows; }
+inline int block_rows_for(int rows, bool fp8_queries) { return fp8_queries || rows > 32 ? kWideRows : rows > 16 ? 32 : 16; }
 
 struct Geometry {
   int block_rows;
@@ -27,8 +27,8 @@ struct Geometry {
   double worker_fraction;  // 1 / workers, rounded up so that exact multiples are not rounded down.
   int unit_cost;           // What reading a unit's queries and writing its output costs, in tiles.
 
-  Geometry(int rows, int kv_heads) {
-    block_rows = block_rows_for(rows);
+  Geometry(int rows, int kv_heads, bool fp8_queries = false) {
+    block_rows = block_rows_for(rows, fp8_queries);
     tile_keys = block_rows == kWideRows ? kWideTileKeys : kNarrowTileKeys;
     const int row_blocks = ceil_div(rows, block_rows);
     cluster_blocks = row_blocks % 2 == 0 ? 2 : 1;

@@ -7,7 +7,8 @@
 
 #include "common/launch.cuh"
 #include "latent/merge.cuh"
-#include "latent/pipeline.cuh"
+#include "latent/narrow_core.cuh"
+#include "latent/wide_core.cuh"
 
 namespace jax_mla::latent {
 
@@ -17,22 +18,20 @@ template <class Core>
 constexpr bool kMergesInPlace = !Core::kMayPair;
 
 template <class Core>
-struct KernelShared {
-  union {
-    typename Core::Shared core;
-    // These two overlay the ring's stages, before and after its use. The first stage, under the planner,
-    // starts with queries, so the other block of a cluster cannot write to it early.
-    PlanScratch<Core::kThreads> plan;
-    typename Merger<Core>::Scratch merge;
-  };
-  Cut cuts[kPlanCuts];
-  Portion portions[kPartialsPerBlock];
-  bool any_split;  // Kept here, since the cores have no register to spare.
+union KernelShared {
+  typename Core::Shared core;
+  // These two overlay the ring's stages, before and after its use. The first stage, under the planner,
+  // starts with queries, so the other block of a cluster cannot write to it early.
+  PlanScratch<Core::kThreads> plan;
+  typename Merger<Core>::Scratch merge;
 };
 
 template <class Core>
 __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_constant__ Problem problem) {
   auto& shared = dynamic_shared<KernelShared<Core>>();
+  // Only the first two warps read the cuts after their share, and this is their own staging.
+  Cut* const cuts = reinterpret_cast<Cut*>(shared.core.staging);
+  static_assert(kPlanCuts * sizeof(Cut) <= kPartialsPerBlock * sizeof(StagingAtom), "the cuts overrun it");
   const bool paired = Core::kMayPair && problem.geometry.cluster_blocks == 2;
 
   // The last two warps hold no cuts, and so have time for these.
@@ -48,27 +47,32 @@ __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_
   }
   __syncwarp();
   if (paired) cute::cluster_arrive_relaxed();
-  const bool any_split = adopt_or_make_plan<Core::kThreads, Core::kTileKeys>(problem, problem.geometry,
-                                                                             shared.cuts, shared.plan);
-  if (threadIdx.x == 0) shared.any_split = any_split;
+  const bool any_split = adopt_or_make_plan<Core>(problem, cuts, shared.plan);
+  const Share share(cuts + problem.worker());
+  __syncthreads();
   if (paired) cute::cluster_wait();  // The other block's barriers now exist.
 
   // These warps would otherwise be waiting for the first tile.
   if (const int warp = warp_index(); warp < kPartialsPerBlock) {
-    const Portion portion = find_portion<Core>(problem, shared.cuts, warp);
-    (kMergesInPlace<Core> ? shared.portions[warp] : problem.portions[partial_slot(blockIdx.x, warp)]) =
-        portion;
+    const Portion portion = find_portion<Core>(problem, cuts, warp);
+    if constexpr (kMergesInPlace<Core>) {
+      shared.core.portions[warp] = portion;
+      shared.core.any_split = any_split;
+    } else {
+      problem.portions[partial_slot(blockIdx.x, warp)] = portion;
+    }
   }
   if constexpr (!kMergesInPlace<Core>) cudaTriggerProgrammaticLaunchCompletion();
-  Core::run(problem, shared.core, Share(shared.cuts + problem.worker()));
+  Core::run(problem, shared.core, share);
 
-  if (kMergesInPlace<Core> && shared.any_split) {
+  if constexpr (kMergesInPlace<Core>) {
+    if (!shared.core.any_split) return;
     const cooperative_groups::grid_group grid = cooperative_groups::this_grid();
     auto arrival = grid.barrier_arrive();
     // Blocks that poll without need delay the others' arrivals.
-    if (shared.portions[0].lines + shared.portions[1].lines == 0) return;
+    if (shared.core.portions[0].lines + shared.core.portions[1].lines == 0) return;
     grid.barrier_wait(std::move(arrival));
-    Merger<Core>::run(problem, shared.portions, shared.merge);
+    Merger<Core>::run(problem, shared.core.portions, shared.merge);
   } else if (paired) {
     // A block must outlive the other's last arrival at its barriers.
     __syncwarp();
@@ -96,26 +100,38 @@ void launch_core(const Problem& problem, cudaStream_t stream) {
   }
 }
 
-// Calls body(RowShape) with the instantiation that serves the problem.
-template <class Body>
-void with_row_shape(const Problem& problem, Body body) {
-#ifdef JAX_MLA_ONE_SHAPE
-  if (problem.element == ElementType::kBf16 && problem.dim == 576) return body(RowShape<Bf16, 9, 8>{});
-#else
-  const auto with_dims = [&]<class Element>() {
-    const int key_slabs = ceil_div(problem.dim, kSlabColumns), value_slabs = problem.dim_v / kSlabColumns;
-    if (key_slabs == 9 && value_slabs == 8) return body(RowShape<Element, 9, 8>{}), true;
-    if (key_slabs == 8 && value_slabs == 8) return body(RowShape<Element, 8, 8>{}), true;
-    if (key_slabs == 5 && value_slabs == 4) return body(RowShape<Element, 5, 4>{}), true;
-    return false;
-  };
-  if (problem.element == ElementType::kBf16 ? with_dims.template operator()<Bf16>()
-                                            : with_dims.template operator()<Fp16>()) {
-    return;
+template <bool kWide, class Shape>
+void launch_shape(const Problem& problem, cudaStream_t stream) {
+  if constexpr (kWide) {
+    launch_core<WideCore<Shape>>(problem, stream);
+  } else if (problem.geometry.block_rows == 16) {
+    launch_core<NarrowCore<Shape, 1>>(problem, stream);
+  } else {
+    launch_core<NarrowCore<Shape, 2>>(problem, stream);
   }
+}
+
+template <bool kWide, bool kSparse>
+void launch_cores(const Problem& problem, cudaStream_t stream) {
+  const auto launch_dims = [&]<int kDim, int kDimV>() {
+    if (problem.element == ElementType::kBf16) return launch_shape<kWide, RowShape<Bf16, kDim, kDimV, kSparse>>(problem, stream);
+    if constexpr (kWide && !kSparse) {
+      if (problem.element == ElementType::kE4m3) return launch_shape<true, RowShape<Fp16, kDim, kDimV, false, true>>(problem, stream);
+    }
+#ifdef JAX_MLA_ONE_SHAPE
+    throw std::invalid_argument("this build has no kernels for float16");
+#else
+    launch_shape<kWide, RowShape<Fp16, kDim, kDimV, kSparse>>(problem, stream);
 #endif
-  throw std::invalid_argument("this build has no decode kernel for this dtype with dims " +
-                              std::to_string(problem.dim) + "/" + std::to_string(problem.dim_v));
+  };
+  if (problem.dim == 576) return launch_dims.template operator()<576, 512>();
+#if !defined(JAX_MLA_ONE_SHAPE) || defined(WITH_512) //TUNE
+  if (problem.dim == 512) return launch_dims.template operator()<512, 512>();
+#endif //TUNE
+#ifndef JAX_MLA_ONE_SHAPE
+  if (problem.dim <= 320) return launch_dims.template operator()<320, 256>();
+#endif
+  throw std::invalid_argument("this build has no decode kernel with a dim of " + std::to_string(problem.dim));
 }
 
 }  // namespace jax_mla::latent

@@ -39,7 +39,7 @@ __device__ inline Portion find_portion(const Problem& problem, const Cut* cuts, 
 
 template <class Core>
 class Merger {
-  using Element = typename Core::Element;
+  using Element = typename Core::Result;
   static constexpr int kSlabs = Core::kValueSlabs;
   static constexpr int kUnitLines = Core::kRows * kSlabs;
   // Loads that a thread has in flight. More pieces than this are summed in groups, then across groups.

@@ -11,6 +11,9 @@
 
 namespace jax_mla::latent {
 
+#ifndef NDEPTH //TUNE
+#define NDEPTH 3 //TUNE
+#endif //TUNE
 template <class Shape>
 struct NarrowLayout {
   static constexpr int kTileKeys = kNarrowTileKeys;
@@ -18,6 +21,7 @@ struct NarrowLayout {
   // Enough to saturate memory. With more in flight, multiprocessors get unequal shares and finish apart.
   static constexpr int kStages = Shape::kKeySlabs > 5 ? 3 : 5;
   static constexpr int kParts = 1;
+  static constexpr int kKeyWarps = kTileKeys / kAtomRows;
   static constexpr __device__ int part_begin(int part) { return part * Shape::kKeySlabs; }
 };
 
@@ -32,7 +36,8 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
   static constexpr int kRows = 16 * kTeams;
   static constexpr bool kMayPair = false;
   static constexpr int kMathWarps = 8;
-  static constexpr int kThreads = kMathWarps * kWarpThreads + kWarpgroupThreads;
+  static constexpr int kThreads = kMathWarps * kWarpThreads + 2 * kWarpgroupThreads;
+  static constexpr int kRegisterSlabs = kKeySlabs;
   static constexpr int kTeamWarps = kMathWarps / kTeams;
   static constexpr int kKeyGroups = kTileKeys / kAtomRows;
   static constexpr int kOwnKeyGroups = kKeyGroups / (kTeamWarps / 2);
@@ -43,24 +48,28 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
     // Two copies, because a fast warp writes the next tile's scores while a slow one still reads.
     float4 score_parts[2][kTeams][2][kKeyGroups][kWarpThreads];
     StagingAtom staging[kMathWarps];
+    RawRows<NarrowLayout<Shape>::kKeyWarps, NDEPTH> raw;
     Ring ring;
+    // For the merge that follows. Kept here, since there is no register to spare.
+    Portion portions[kPartialsPerBlock];
+    bool any_split;
 
     __device__ void init(const Problem&) { ring.init(kMathWarps); }
     __device__ SharedAddress stage(int index) const { return shared_address(stages[index]); }
-    __device__ SharedAddress query_slab(int index, int, int slab) const {
+    __device__ SharedAddress query_slab(int index, int slab) const {
       return stage(index) + slab * kRows * kSlabBytes;
     }
   };
 
   static __device__ void run(const Problem& problem, Shared& shared, const Share& share) {
-    constexpr int kMath = 216, kLoad = 72;
+    constexpr int kMath = 208, kLoad = 48;
     const int warp = warp_index();
     if (warp < kMathWarps) {
       const RegisterAllowance<kThreads, kMath> registers;
       attend(problem, shared, share.pieces(), warp);
     } else {
       const RegisterAllowance<kThreads, kLoad> registers;
-      Loader<NarrowCore>(problem, shared, warp - kMathWarps).run(share);
+      run_loader<NarrowCore>(problem, shared, share, warp - kMathWarps);
     }
   }
 
@@ -91,16 +100,18 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
       for (int slab = 0; slab < kKeySlabs; ++slab) {
 #pragma unroll
         for (int step = 0; step < 2; ++step) {
-          queries[slab][step] = load_matrices(shared.query_slab(cursor.stage, index, slab) +
+          queries[slab][step] = load_matrices(shared.query_slab(cursor.stage, slab) +
                                               fragment_offset(first_row, member % 2 * 2 + step));
         }
       }
       release();
 
       OnlineSoftmax softmax;
+      LargestScores largest;
       Output output = {};
       for (int tile = 0; tile < piece.tiles; ++tile, copy ^= 1) {
         ring.full[cursor.stage][0].wait(cursor.phase);
+        const uint64_t present = Shape::kSparse ? ring.present[cursor.stage] : 0;
         auto& parts = shared.score_parts[copy][team];
         write_score_parts(parts[member % 2], queries, shared.stage(cursor.stage), member);
         sync_threads(1 + team, kTeamWarps * kWarpThreads);
@@ -112,10 +123,14 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
             reinterpret_cast<float4&>(scores[4 * group]) = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
           }
           const int key = piece.first_key + tile * kTileKeys;
-          if (!piece.seen_by_all.covers(key, kTileKeys)) [[unlikely]]
+          if constexpr (Shape::kSparse) {
+            if (present != Ring::kAllPresent) [[unlikely]] mask_absent(scores, present);
+            if (member == 0) largest.update(problem, scores);
+          } else if (!piece.seen_by_all.covers(key, kTileKeys)) [[unlikely]] {
             mask_scores(scores, problem, piece, first_row, key);
+          }
           Weights weights;
-          const float2 rescale = softmax.update<Element>(scores, weights, problem.scale_log2, tile == 0);
+          const float2 rescale = softmax.update<Element>(scores, weights, piece.scale_log2, tile == 0);
           if (tile > 0) rescale_rows(output, rescale);
           add_values(output, weights, shared.stage(cursor.stage) + first_slab * kAtomBytes);
         }
@@ -123,7 +138,8 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
       }
 
       if (!has_columns) continue;
-      if (ring.piece(index).is_invalid()) softmax.invalidate();
+      if (Shape::kSparse && member == 0) largest.store(problem, piece, first_row);
+      if (ring.piece(index).invalid) softmax.invalidate();
       const RowTotal totals[2] = {softmax.total(0), softmax.total(1)};
       store_piece<Shape, 1>(problem, piece, output, totals, first_row, first_slab, shared.staging[warp]);
     }

@@ -1,6 +1,6 @@
-// The ring of tiles between the loader and a core.
+// The ring of tiles between the loaders and a core.
 //
-// For each piece the ring carries one stage of queries, then one stage per tile of keys. The loader runs
+// For each piece the ring carries one stage of queries, then one stage per tile of keys. The loaders run
 // ahead across pieces, so memory stays busy while a core finishes one request and starts the next.
 #pragma once
 
@@ -9,48 +9,82 @@
 
 namespace jax_mla::latent {
 
-template <class Element_, int kKeySlabs_, int kValueSlabs_>
+// What a kernel is compiled for. With `kFp8`, queries and keys stay e4m3 and a slab holds 128 of them.
+template <class Element_, int kDim_, int kDimV, bool kSparse_, bool kFp8_ = false>
 struct RowShape {
-  using Element = Element_;
-  static constexpr int kKeySlabs = kKeySlabs_;  // The last may be half filled, with zeros after it.
-  static constexpr int kValueSlabs = kValueSlabs_;
+  using Element = Element_;  // Of the weights and values.
+  using Result = std::conditional_t<kFp8_, Bf16, Element>;
+  static constexpr bool kSparse = kSparse_, kFp8 = kFp8_;
+  static constexpr int kDim = kDim_;  // A narrower row is padded with zeros.
+  static constexpr int kKeyBytes = kDim * (kFp8 ? 1 : 2);
+  static constexpr int kKeySlabs = ceil_div(kKeyBytes, kSlabBytes);
+  static constexpr int kValueSlabs = kDimV / kSlabColumns;
 };
 
 // A stage holds groups of 8 rows, each with all its slabs side by side, so that one copy of 8 consecutive
 // slots fills one group. It may be divided by slabs into two parts, each with its own barriers.
 template <class Layout>
 struct Pipeline {
-  static constexpr int kStages = Layout::kStages;
+  static constexpr int kStages = Layout::kStages, kParts = Layout::kParts;
   static constexpr int kGroupBytes = Layout::kStageSlabs * kAtomBytes;
   static constexpr int kStageBytes = Layout::kTileKeys / kAtomRows * kGroupBytes;
-  // The loader can be this many pieces ahead of the one whose result is being written.
-  static constexpr int kPiecesAhead = kStages / 2 + 1;
-  static constexpr int kPieceSlots = kPiecesAhead < 4 ? 4 : 8;
-  static constexpr int kParts = Layout::kParts;
-  static constexpr int kKeysPerWarp = 16;
-  static constexpr int kKeyWarps = Layout::kTileKeys / kKeysPerWarp;
+  static constexpr int kPieceSlots = 4;
+  static_assert(kStages / 2 + 1 < kPieceSlots, "the loaders could overwrite the piece being stored");
+  static constexpr uint64_t kAllPresent = (uint64_t{1} << Layout::kTileKeys) - 1;
   using Cursor = RingCursor<kStages>;
-
-  struct PieceSlot : Piece {
-    alignas(4) bool invalid[4];  // One flag per key warp; final once the last tile has landed.
-
-    __device__ bool is_invalid() const {
-      return *reinterpret_cast<const uint32_t*>(invalid) << 8 * (4 - kKeyWarps);
-    }
-  };
 
   Barrier full[kStages][kParts];
   Barrier empty[kStages][kParts];
-  PieceSlot pieces[kPieceSlots];
+  uint64_t present[kStages];  // For sparse tiles, a bit for each key that counts.
+  Piece pieces[kPieceSlots];
 
   __device__ void init(int releases_per_stage) {
     for (int stage = 0; stage < kStages; ++stage) {
-      for (Barrier& barrier : full[stage]) barrier.init(kKeyWarps + 1);
+      for (Barrier& barrier : full[stage]) barrier.init(Layout::kKeyWarps + 1);
       for (Barrier& barrier : empty[stage]) barrier.init(releases_per_stage);
     }
   }
 
-  __device__ PieceSlot& piece(int index) { return pieces[index % unsigned{kPieceSlots}]; }
+  __device__ Piece& piece(int index) { return pieces[index % unsigned{kPieceSlots}]; }
+};
+
+// A loading warp's place in the ring.
+template <class Ring>
+struct Producer {
+  Ring& ring;
+  typename Ring::Cursor cursor;
+
+  __device__ Barrier& full(int part) const { return ring.full[cursor.stage][part]; }
+  __device__ void await(int part) const { ring.empty[cursor.stage][part].wait(cursor.previous_phase()); }
+
+  __device__ void await_all() const {
+#pragma unroll
+    for (int part = 0; part < Ring::kParts; ++part) await(part);
+  }
+
+  __device__ void publish(int part) const {
+    __syncwarp();
+    full(part).arrive_if(lane_index() == 0);
+  }
+
+  // A warp takes part even in stages for which it copies nothing. That keeps it within a lap of the others.
+  __device__ void pass_stage() {
+#pragma unroll
+    for (int part = 0; part < Ring::kParts; ++part) {
+      await(part);
+      publish(part);
+    }
+    cursor.advance();
+  }
+};
+
+// Room for quantised rows on their way in: for each key warp, a ring of groups of 8.
+template <int kWarps, int kGroups>
+struct alignas(kChunkBytes) RawRows {
+  static constexpr int kDepth = kGroups;
+  // An odd number of chunks, so that 8 rows meet in no bank.
+  static_assert(kLargestPackedRow / kChunkBytes % 2 == 1, "rows need padding");
+  uint8_t bytes[kWarps][kGroups][kAtomRows][kLargestPackedRow];
 };
 
 }  // namespace jax_mla::latent

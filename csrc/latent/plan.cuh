@@ -2,12 +2,17 @@
 #pragma once
 
 #include "common/warp.cuh"
-#include "latent/geometry.h"
+#include "latent/problem.cuh"
 
 namespace jax_mla::latent {
 
 // Keeps key positions, tile padding included, within 32 bits.
 constexpr int kMaxKeys = 1 << 30;
+
+template <int kTileKeys>
+__device__ inline int dense_tiles(const int* lengths, int request) {
+  return ceil_div<unsigned>(min(max(__ldg(lengths + request), 0), kMaxKeys), kTileKeys);
+}
 
 template <int kThreads>
 struct PlanScratch {
@@ -16,14 +21,12 @@ struct PlanScratch {
 };
 
 // Called by a whole block. Thread w gets cut w, and threads past the last cut get copies of it.
-template <int kThreads, int kTileKeys>
-__device__ inline Cut make_cut(const int* lengths, int batch, const Geometry& geometry,
+// `tiles_of` gives a request's tiles.
+template <int kThreads, class TilesOf>
+__device__ inline Cut make_cut(TilesOf tiles_of, int batch, const Geometry& geometry,
                                PlanScratch<kThreads>& scratch) {
   static_assert(kThreads >= kPlanCuts, "each cut needs a thread");
-  const auto cost_of = [&](int request) {
-    return ceil_div<unsigned>(min(max(__ldg(lengths + request), 1), kMaxKeys), kTileKeys) +
-           geometry.unit_cost;
-  };
+  const auto cost_of = [&](int request) { return max(tiles_of(request), 1) + geometry.unit_cost; };
 
   // Each thread sums a run of requests, and a scan turns those sums into offsets.
   const int thread = threadIdx.x;
@@ -87,23 +90,28 @@ __device__ inline bool operator<=(Cut a, Cut b) {
 //
 // Any ascending cuts from the first unit to the last give the right result, since a unit's last piece runs
 // to its true length. A stored plan that is anything else is replaced by a fresh one.
-template <int kThreads, int kTileKeys>
-__device__ inline bool adopt_or_make_plan(const DecodeParams& params, const Geometry& geometry, Cut* cuts,
-                                          PlanScratch<kThreads>& scratch) {
+template <class Core>
+__device__ inline bool adopt_or_make_plan(const Problem& problem, Cut* cuts, PlanScratch<Core::kThreads>& scratch) {
+  constexpr int kTileKeys = Core::kTileKeys;
+  const Geometry& geometry = problem.geometry;
+  const auto tiles_of = [&](int request) -> int {
+    if constexpr (!Core::kSparse) return dense_tiles<kTileKeys>(problem.keys[0].lengths, request);
+    return ceil_div<unsigned>(problem.length<true>(0, request).value, kTileKeys) + ceil_div<unsigned>(problem.length<true>(1, request).value, kTileKeys);
+  };
   const int thread = threadIdx.x;
   Cut cut;
   bool usable = false;
-  if (params.cuts != nullptr) {
-    const PlanStamp stamp = *params.stamp;
-    cut = params.cuts[min(thread, geometry.workers)];
-    const Cut next = params.cuts[min(thread + 1, geometry.workers)];
+  if (!Core::kSparse && problem.cuts != nullptr) {
+    const PlanStamp stamp = *problem.stamp;
+    cut = problem.cuts[min(thread, geometry.workers)];
+    const Cut next = problem.cuts[min(thread + 1, geometry.workers)];
     bool sound = cut <= next && cut.tile >= 0 && cut.tile <= kMaxKeys / kTileKeys;
     sound &= (stamp.workers == geometry.workers) & (stamp.tile_keys == kTileKeys);
     if (thread == 0) sound &= cut.unit == 0 && cut.tile == 0;
-    if (thread == geometry.workers) sound &= cut.unit == params.batch * geometry.groups && cut.tile == 0;
+    if (thread == geometry.workers) sound &= cut.unit == problem.batch * geometry.groups && cut.tile == 0;
     usable = __syncthreads_and(sound);
   }
-  if (!usable) cut = make_cut<kThreads, kTileKeys>(params.lengths, params.batch, geometry, scratch);
+  if (!usable) cut = make_cut(tiles_of, problem.batch, geometry, scratch);
   if (thread < kPlanCuts) cuts[thread] = cut;
   return __syncthreads_or(cut.tile > 0);
 }

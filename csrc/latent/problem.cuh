@@ -4,6 +4,7 @@
 #include "common/copy.cuh"
 #include "common/divisor.h"
 #include "common/fragment.cuh"
+#include "latent/codec.cuh"
 #include "latent/geometry.h"
 
 namespace jax_mla::latent {
@@ -40,12 +41,29 @@ struct alignas(16) Portion {
   int first_line, lines;
 };
 
+struct Keys {
+  PagedCache cache;
+  const int* table;
+  const int* lengths;
+  int table_width;
+  int capacity;  // The keys that the table has room for.
+
+  Keys(const KeyParams& params, bool sparse)
+      : cache(params.cache), table(params.table), lengths(params.lengths), table_width(params.table_width),
+        capacity(sparse ? table_width : table_width * cache.page_size) {}
+};
+
+struct Length {
+  int value;  // Zero if invalid.
+  bool invalid;
+};
+
 struct Problem : DecodeParams {
   Geometry geometry;
   int rows;         // Per request and kv head.
-  int slot_stride;  // In elements.
-  float scale_log2;
-  Divisor by_batch, by_row_groups, by_group_heads, by_page_size;
+  int key_bytes, nope_slabs;
+  Divisor by_batch, by_row_groups, by_group_heads, by_tokens;
+  Keys keys[2];
 
   bool has_cache_maps;
   CachePolicy cache_policy;
@@ -63,6 +81,19 @@ struct Problem : DecodeParams {
   __device__ int rank() const { return blockIdx.x & (geometry.cluster_blocks - 1); }
   __device__ int worker() const { return blockIdx.x >> (geometry.cluster_blocks - 1); }
 
+  // A length beyond a block table is an error. One beyond a list of slots takes them all.
+  template <bool kSparse>
+  __device__ Length length(int cache, int request) const {
+    const Keys& own = keys[cache];
+    if constexpr (kSparse) {
+      const int given = own.lengths == nullptr ? own.capacity : __ldg(own.lengths + by_tokens.divide(request).quotient);
+      return {min(max(given, 0), own.capacity), given < 0};
+    }
+    const int given = __ldg(own.lengths + request);
+    const bool invalid = static_cast<unsigned>(given) > own.capacity;
+    return {invalid ? 0 : given, invalid};
+  }
+
   __device__ RowBlock row_block(int unit) const {
     const auto [group, request] = by_batch.divide(unit);
     const auto [kv_head, row_group] = by_row_groups.divide(group);
@@ -78,7 +109,8 @@ struct Problem : DecodeParams {
   }
 };
 
-void launch_narrow(const Problem& problem, cudaStream_t stream);
-void launch_wide(const Problem& problem, cudaStream_t stream);
+// Instantiated in files of their own, which compile in parallel.
+template <bool kWide, bool kSparse>
+void launch_cores(const Problem& problem, cudaStream_t stream);
 
 }  // namespace jax_mla::latent

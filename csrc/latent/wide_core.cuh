@@ -15,62 +15,64 @@ namespace jax_mla::latent {
 template <class Shape>
 struct WideLayout {
   static constexpr int kTileKeys = kWideTileKeys;
+  static constexpr int kKeyWarps = 3;
   // The slab after the values is free once the scores exist, and then carries the weights.
-  static constexpr int kStageSlabs = Shape::kValueSlabs + 1;
-  static constexpr int kStages = Shape::kValueSlabs > 4 ? 3 : 5;
+  static constexpr int kWeightSlab = Shape::kFp8 ? Shape::kValueSlabs / 2 : Shape::kValueSlabs;
+  static constexpr int kStageSlabs = kWeightSlab + 1;
+  static constexpr int kStages = kStageSlabs > 5 ? 3 : 5;
   // Halves of the values are freed and refilled separately, which hides a third of a copy's latency.
   static constexpr int kParts = 2;
   static constexpr __device__ int part_begin(int part) {
-    return part == 0 ? 0 : part == 1 ? wide_first_part(Shape::kValueSlabs) : Shape::kKeySlabs;
+    return part == 0 ? 0 : part == 1 ? wide_first_part(Shape::kKeySlabs, Shape::kValueSlabs, Shape::kFp8) : Shape::kKeySlabs;
   }
 };
 
 template <class Shape>
 struct WideCore : Shape, WideLayout<Shape> {
   using Element = typename Shape::Element;
-  using Ring = Pipeline<WideLayout<Shape>>;
-  using WideLayout<Shape>::kTileKeys;
-  using WideLayout<Shape>::kStages;
-  using WideLayout<Shape>::part_begin;
-  using Shape::kKeySlabs;
-  using Shape::kValueSlabs;
+  using Layout = WideLayout<Shape>;
+  using Ring = Pipeline<Layout>;
+  using Layout::kStages, Layout::kTileKeys, Layout::kWeightSlab, Layout::part_begin;
+  using Shape::kFp8, Shape::kKeySlabs, Shape::kValueSlabs;
 
   static constexpr int kRows = kWideRows;
   static constexpr bool kMayPair = true;
   static constexpr int kThreads = 4 * kWarpgroupThreads;
   static constexpr int kValueWarps = 8;
-  static constexpr int kOwnSlabs = kValueSlabs / 4;  // Of each part, for each value warpgroup.
+  static constexpr int kOwnSlabs = kValueSlabs / 4;  // Of each half of the values, for each value warpgroup.
   static constexpr int kKeySteps = kTileKeys / 16;
 
-  // The queries' first slabs pass through one stage into registers. The rest stay in shared memory, in as
-  // many copies as there can be pieces in the ring.
+  // The queries' first slabs pass through one stage into registers. The rest stay in shared memory.
   static constexpr int kRegisterSlabs = Ring::kStageBytes / (kRows * kSlabBytes);
-  static constexpr int kResidentSlabs = kKeySlabs - kRegisterSlabs;
-  static constexpr int kResidentCopies = (kStages + 1) / 2;
-  static_assert(kStages % 2 == 1, "an even ring needs one more copy of the resident queries");
+
+  // FP8 values, widened to fp16 by the warpgroup that uses them.
+  struct WidenedValues {
+    uint8_t bytes[kValueSlabs][kTileKeys * kSlabBytes];
+  };
 
   struct Shared {
     alignas(kAtomBytes) uint8_t stages[kStages][Ring::kStageBytes];
-    uint8_t resident_queries[kResidentCopies][kRows * kResidentSlabs * kSlabBytes];
+    uint8_t resident_queries[kKeySlabs - kRegisterSlabs][kRows * kSlabBytes];
+    std::conditional_t<kFp8, WidenedValues, RawRows<Layout::kKeyWarps, 2>> raw;
     StagingAtom staging[kValueWarps];
     // Indexed by a thread's pair of rows.
     float2 rescale[kStages][kRows / 2];
-    RowTotal totals[Ring::kPieceSlots][kRows / 2][2];
+    RowTotal totals[(kStages + 1) / 2][kRows / 2][2];
     Ring ring;
     Barrier weights_ready[kStages];
+    Barrier resident_free;
 
     __device__ void init(const Problem& problem) {
       ring.init(kValueWarps * problem.geometry.cluster_blocks);
       for (Barrier& barrier : weights_ready) barrier.init(kWarpgroupThreads / kWarpThreads);
+      resident_free.init(kWarpgroupThreads / kWarpThreads);
     }
     __device__ SharedAddress stage(int index) const { return shared_address(stages[index]); }
-    __device__ SharedAddress resident(unsigned piece) const {
-      return shared_address(resident_queries[piece % kResidentCopies]);
-    }
-    __device__ SharedAddress query_slab(int index, int piece, int slab) const {
+    __device__ SharedAddress query_slab(int index, int slab) const {
       if (slab < kRegisterSlabs) return stage(index) + slab * kRows * kSlabBytes;
-      return resident(piece) + (slab - kRegisterSlabs) * kRows * kSlabBytes;
+      return shared_address(resident_queries[slab - kRegisterSlabs]);
     }
+    __device__ auto& totals_of(unsigned piece, int row_pair) { return totals[piece % ((kStages + 1) / 2)][row_pair]; }
   };
 
   static __device__ void run(const Problem& problem, Shared& shared, const Share& share) {
@@ -84,13 +86,14 @@ struct WideCore : Shape, WideLayout<Shape> {
       compute_weights(problem, shared, share.pieces(), warp % 4);
     } else {
       resize_registers<kEven, kLoad>();
-      Loader<WideCore>(problem, shared, warp % 4).run(share);
+      run_loader<WideCore>(problem, shared, share, warp % 4);
     }
   }
 
  private:
-  static constexpr int kScoreBarrier = 1;
+  static constexpr int kScoreBarrier = 1, kFirstValueBarrier = 2;
 
+  using Key = std::conditional_t<kFp8, E4m3, Element>;
   using Queries = Fragment[kRegisterSlabs][4];
   using Scores = float[kTileKeys / 2];
   using Weights = Fragment[kKeySteps];
@@ -103,7 +106,7 @@ struct WideCore : Shape, WideLayout<Shape> {
     for (int index = 0; index < pieces; ++index) {
       ring.full[cursor.stage][0].wait(cursor.phase);
       Queries queries;
-      take_queries(queries, problem, shared, cursor.stage, index, warp);
+      take_queries(queries, problem, shared, cursor.stage, warp);
       int previous_stage = cursor.stage;
       cursor.advance();
 
@@ -112,16 +115,19 @@ struct WideCore : Shape, WideLayout<Shape> {
                 end_key = first_key + warp_uniform(piece.tiles) * kTileKeys;
       const Interval seen_by_all = {warp_uniform(piece.seen_by_all.begin),
                                     warp_uniform(piece.seen_by_all.end)};
+      const float scale_log2 = __int_as_float(warp_uniform(__float_as_int(piece.scale_log2)));
       OnlineSoftmax softmax;
+      LargestScores largest;
       // A tile's weights are announced only when most of the next tile's scores have been issued. The value
       // product then fills the tensor cores during that tile's softmax, instead of competing with its scores.
       bool owes_signal = false, landed = false;
       for (int key = first_key; key < end_key; key += kTileKeys) {
         if (!landed) ring.full[cursor.stage][0].wait(cursor.phase);
 
+        const uint64_t present = Shape::kSparse ? ring.present[cursor.stage] : 0;
         Scores scores;
         const auto keys = summed_over_columns(shared.stage(cursor.stage), Ring::kGroupBytes);
-        const auto resident = summed_over_columns(shared.resident(index));
+        const auto resident = summed_over_columns(shared_address(shared.resident_queries));
         cute::warpgroup_arrive();
 #pragma unroll
         for (int slab = 0; slab < kKeySlabs; ++slab) {
@@ -133,52 +139,55 @@ struct WideCore : Shape, WideLayout<Shape> {
           }
           if (slab == kKeySlabs - 2) shared.weights_ready[previous_stage].arrive_if(owes_signal);
 #pragma unroll
-          for (int step = 0; step < 4; ++step) {
+          for (int step = 0; step < min(4, (Shape::kKeyBytes - slab * kSlabBytes) / 32); ++step) {
             const auto right = keys + (slab * kAtomBytes + 32 * step);
             if (slab < kRegisterSlabs) {
-              wgmma<Element>(scores, queries[slab][step], right, slab + step > 0);
+              wgmma<Key>(scores, queries[slab][step], right, slab + step > 0);
             } else {
-              wgmma<Element>(scores, resident + ((slab - kRegisterSlabs) * kRows * kSlabBytes + 32 * step),
+              wgmma<Key>(scores, resident + ((slab - kRegisterSlabs) * kRows * kSlabBytes + 32 * step),
                              right);
             }
           }
         }
         wgmma_commit();
-        const bool needs_mask = !seen_by_all.covers(key, kTileKeys);
+        const bool needs_mask = Shape::kSparse ? present != Ring::kAllPresent : !seen_by_all.covers(key, kTileKeys);
         wgmma_wait(scores);
 
-        if (needs_mask) [[unlikely]]
-          mask_scores(scores, problem, piece, 16 * warp, key);
+        if (needs_mask) [[unlikely]] {
+          Shape::kSparse ? mask_absent(scores, ring.present[cursor.stage]) : mask_scores(scores, problem, piece, 16 * warp, key);
+        }
+        if constexpr (Shape::kSparse) largest.update(problem, scores);
         previous_stage = cursor.stage;
         cursor.advance();
         // Asked now, so that the answer arrives during the softmax.
         landed = ring.full[cursor.stage][0].has_completed(cursor.phase);
         Weights weights;
         shared.rescale[previous_stage][row_pair] =
-            softmax.update<Element>(scores, weights, problem.scale_log2, key == first_key);
+            softmax.update<Element>(scores, weights, scale_log2, key == first_key);
         store_weights(weights, shared.stage(previous_stage), warp);
         owes_signal = lane == 0;
       }
 
-      if (piece.is_invalid()) softmax.invalidate();
+      shared.resident_free.arrive_if(lane == 0);
+      if constexpr (Shape::kSparse) largest.store(problem, piece, 16 * warp);
+      if (piece.invalid) softmax.invalidate();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        shared.totals[index % unsigned{Ring::kPieceSlots}][row_pair][half] = softmax.total(half);
+        shared.totals_of(index, row_pair)[half] = softmax.total(half);
       }
       __syncwarp();
       shared.weights_ready[previous_stage].arrive_if(lane == 0);
     }
   }
 
-  static __device__ void take_queries(Queries& queries, const Problem& problem, Shared& shared, int stage,
-                                      int piece, int warp) {
+  static __device__ void take_queries(Queries& queries, const Problem& problem, Shared& shared, int stage, int warp) {
     const int lane = lane_index();
 #pragma unroll
     for (int slab = 0; slab < kRegisterSlabs; ++slab) {
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
         queries[slab][step] =
-            load_matrices(shared.query_slab(stage, piece, slab) + fragment_offset(16 * warp, step));
+            load_matrices(shared.query_slab(stage, slab) + fragment_offset(16 * warp, step));
       }
     }
     __syncwarp();
@@ -193,7 +202,7 @@ struct WideCore : Shape, WideLayout<Shape> {
     // They overwrite keys that a slower warp may still be multiplying.
     sync_threads(kScoreBarrier, kWarpgroupThreads);
     const int lane = lane_index();
-    const SharedAddress row = stage + kValueSlabs * kAtomBytes + lane / 16 * Ring::kGroupBytes +
+    const SharedAddress row = stage + kWeightSlab * kAtomBytes + lane / 16 * Ring::kGroupBytes +
                               (16 * warp + lane % 16) * kChunkBytes;
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step) {
@@ -204,6 +213,8 @@ struct WideCore : Shape, WideLayout<Shape> {
 
   static __device__ void accumulate_values(const Problem& problem, Shared& shared, int pieces, int warp) {
     constexpr int kOwnColumns = kOwnSlabs * kSlabColumns;
+    constexpr int kSlabStride = kFp8 ? kTileKeys * kSlabBytes : kAtomBytes;
+    constexpr int kGroupStride = kFp8 ? kAtomBytes : Ring::kGroupBytes;
     const int lane = lane_index();
     const int row_pair = warp % 4 * 8 + lane_row();
     const int first_slab = warp / 4 * kOwnSlabs;
@@ -212,41 +223,66 @@ struct WideCore : Shape, WideLayout<Shape> {
       cursor.advance();  // Past the queries.
       const Piece& piece = shared.ring.piece(index);
       float output[kOwnColumns] = {};
-      int tile = 0;
-      do {
+      RowTotal totals[2];
+      for (int tile = 0, tiles = 1; tile < tiles; ++tile, cursor.advance()) {
+        const SharedAddress stage = shared.stage(cursor.stage);
+        if constexpr (kFp8) widen_values(shared, cursor, warp);
         shared.weights_ready[cursor.stage].wait(cursor.phase);
         const float2 rescale = shared.rescale[cursor.stage][row_pair];
-        const int tiles = piece.tiles;
+        tiles = piece.tiles;
         fence_async_proxy();  // For the weights, and for gathered rows.
         if (tile > 0) rescale_rows(output, rescale);
-        const SharedAddress stage = shared.stage(cursor.stage);
-        const Operand<Major::K> weights(stage + kValueSlabs * kAtomBytes, Ring::kGroupBytes,
-                                        kAtomRows * kChunkBytes, false);
-        const auto values = summed_over_rows(stage + first_slab * kAtomBytes, kAtomBytes, Ring::kGroupBytes);
+        const Operand<Major::K> weights(stage + kWeightSlab * kAtomBytes, Ring::kGroupBytes, kAtomRows * kChunkBytes, false);
+        const auto values = summed_over_rows((kFp8 ? shared_address(&shared.raw) : stage) + first_slab * kSlabStride, kSlabStride, kGroupStride);
         wgmma_begin(output);
 #pragma unroll
-        for (int part = 0; part < 2; ++part) {
+        for (int half = 0; half < 2; ++half) {
 #pragma unroll
           for (int step = 0; step < kKeySteps; ++step) {
-            wgmma<Element>(columns<kOwnColumns>(output, part * kOwnColumns),
-                           weights + 2 * step * Ring::kGroupBytes,
-                           values + (2 * step * Ring::kGroupBytes + part_begin(part) * kAtomBytes));
+            wgmma<Element>(columns<kOwnColumns>(output, half * kOwnColumns), weights + 2 * step * Ring::kGroupBytes,
+                           values + (2 * step * kGroupStride + half * kValueSlabs / 2 * kSlabStride));
           }
           wgmma_commit();
         }
+        tiles = warp_uniform(tiles);
+        // Read while the last stage is still held: once it is free, later pieces can overwrite them.
+        if (tile + 1 == tiles) [[unlikely]] memcpy(totals, shared.totals_of(index, row_pair), sizeof(totals));
         const bool releases = lane < problem.geometry.cluster_blocks;
         cute::warpgroup_wait<1>();
         shared.ring.empty[cursor.stage][0].arrive_in_block_if(lane, releases);
         wgmma_wait(output);
         shared.ring.empty[cursor.stage][1].arrive_in_block_if(lane, releases);
-        cursor.advance();
-        if (++tile == warp_uniform(tiles)) break;
-      } while (true);
-
-      store_piece<Shape, 2>(problem, piece, output,
-                            shared.totals[index % unsigned{Ring::kPieceSlots}][row_pair], warp % 4 * 16,
-                            first_slab, shared.staging[warp]);
+      }
+      store_piece<Shape, 2>(problem, piece, output, totals, warp % 4 * 16, first_slab, shared.staging[warp]);
     }
+  }
+
+  // Hopper's FP8 products keep only 14 bits of a running sum, which is too few over thousands of keys. So only
+  // the scores use them. A warpgroup widens the slabs that it will multiply, a warp 16 columns of each.
+  static __device__ void widen_values(Shared& shared, const typename Ring::Cursor& cursor, int warp) {
+    const int row = lane_index() % kAtomRows, own = lane_index() / kAtomRows % (2 * kOwnSlabs);
+    const int slab = own / kOwnSlabs * (kValueSlabs / 2) + warp / 4 * kOwnSlabs + own % kOwnSlabs;
+    constexpr int kGroupsAtOnce = 4 / (2 * kOwnSlabs);
+    const int first_group = lane_index() / kAtomRows / (2 * kOwnSlabs);
+    const uint8_t* source = shared.stages[cursor.stage] + first_group * Ring::kGroupBytes + slab / 2 * kAtomBytes +
+                            swizzled_offset(row, slab % 2 * 4 + warp % 4);
+    const SharedAddress target = shared_address(shared.raw.bytes[slab]) + first_group * kAtomBytes + swizzled_offset(row, warp % 4 * 2);
+    for (const Barrier& barrier : shared.ring.full[cursor.stage]) barrier.wait(cursor.phase);
+    // A slower warp may still be multiplying the last tile's.
+    sync_threads(kFirstValueBarrier + warp / 4, kWarpgroupThreads);
+    Fragment next = *reinterpret_cast<const Fragment*>(source);
+#pragma unroll
+    for (int group = 0; group < kTileKeys / kAtomRows; group += kGroupsAtOnce) {
+      const Fragment codes = next;
+      if (group + kGroupsAtOnce < kTileKeys / kAtomRows) next = *reinterpret_cast<const Fragment*>(source + (group + kGroupsAtOnce) * Ring::kGroupBytes);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t low = codes.word[2 * half], high = codes.word[2 * half + 1];
+        store_shared((target ^ half * kChunkBytes) + group * kAtomBytes,
+                     {e4m3_to_fp16(low), e4m3_to_fp16(low >> 16), e4m3_to_fp16(high), e4m3_to_fp16(high >> 16)});
+      }
+    }
+    sync_threads(kFirstValueBarrier + warp / 4, kWarpgroupThreads);
   }
 };
 

@@ -1,10 +1,13 @@
 """The planner and the decode kernel."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_mla._cuda.extension import KERNEL_DTYPES, SLAB_COLUMNS, absent, kernels
+from jax_mla._formats import E4M3, FP8
 from jax_mla._settings import DecodeSettings
 from jax_mla._transforms import Operands
 
@@ -12,14 +15,20 @@ _DIMS = ((576, 512), (512, 512), (320, 256), (288, 256))
 
 
 def why_unsupported(operands: Operands, settings: DecodeSettings) -> str | None:
-    q, cache = operands["q"], operands["cache"]
-    if q.dtype not in KERNEL_DTYPES or cache.dtype != q.dtype:
-        return f"the kernels take bfloat16 or float16, and q is {q.dtype} with k_cache {cache.dtype}"
+    q = operands["q"]
+    caches = [operands[name] for name in ("cache", "extra_cache") if name in operands]
+    unquantised = [
+        cache for cache, kv_format in zip(caches, settings.formats, strict=True) if not kv_format.is_quantised
+    ]
+    dtype = jnp.bfloat16 if q.dtype == E4M3 else q.dtype
+    if dtype not in KERNEL_DTYPES or any(cache.dtype != dtype for cache in unquantised):
+        return f"the kernels take bfloat16 or float16, and q is {q.dtype} with k_cache {caches[0].dtype}"
     if (settings.dim, settings.dim_v) not in _DIMS:
         served = ", ".join(f"{dim}/{dim_v}" for dim, dim_v in _DIMS)
         return f"the decode kernels have dims {served}, not {settings.dim}/{settings.dim_v}"
-    if cache.shape[-1] % 8:
-        return f"the kernels need k_cache's rows to be a multiple of 8 wide, not {cache.shape[-1]}"
+    for cache in unquantised:
+        if cache.shape[-1] % 8:
+            return f"the kernels need a cache's rows to be a multiple of 8 wide, not {cache.shape[-1]}"
     if settings.scale <= 0:
         return f"the kernels need a positive softmax_scale, not {settings.scale}"
     return None
@@ -35,36 +44,57 @@ def plan(lengths: jax.Array, rows: int, kv_heads: int) -> tuple[jax.Array, ...]:
 
 
 def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...]:
-    q, q_rope, cache = operands["q"], operands.get("q_rope"), operands["cache"]
-    batch, q_len, heads, _ = q.shape
+    parts, cache = [operands[name] for name in ("q", "q_rope") if name in operands], operands["cache"]
+    sparse = "indices" in operands
+    fp8_products = parts[0].dtype == E4M3 and not sparse and settings.formats[0] is FP8
+    if parts[0].dtype == E4M3 and not fp8_products:
+        parts = [part.astype(jnp.bfloat16) for part in parts]
+    if parts[0].shape[-1] * parts[0].dtype.itemsize % (2 * SLAB_COLUMNS):
+        parts = [jnp.concatenate(parts, axis=-1)]
+
+    batch, q_len, heads, _ = parts[0].shape
     kv_heads = cache.shape[2]
-    rows = q_len * heads // kv_heads
-    out = jax.ShapeDtypeStruct((batch, q_len, heads, settings.dim_v), q.dtype)
+    rows = heads if sparse else q_len * heads // kv_heads
+    out = jax.ShapeDtypeStruct(
+        (batch, q_len, heads, settings.dim_v), jnp.bfloat16 if fp8_products else parts[0].dtype
+    )
     lse = jax.ShapeDtypeStruct((batch, heads, q_len), jnp.float32)
+    wanted = 2 + settings.wants_max_logits
     if out.size == 0:
-        return jnp.zeros(out.shape, out.dtype), jnp.zeros(lse.shape, lse.dtype)
-    if q_rope is not None and q.shape[-1] % SLAB_COLUMNS:
-        q, q_rope = jnp.concatenate([q, q_rope], axis=-1), None
+        return tuple(jnp.zeros(shape.shape, shape.dtype) for shape in (out, lse, lse)[:wanted])
 
     def by_kv_head(part: jax.Array) -> jax.Array:
         # Moves no data with one kv head, or with one token.
         grouped = part.reshape(batch, q_len, kv_heads, heads // kv_heads, -1).swapaxes(1, 2)
-        return grouped.reshape(batch, kv_heads, rows, -1)
+        return grouped.reshape(batch, kv_heads, -1, part.shape[-1])
 
-    hints = [operands.get(name, absent(jnp.int32)) for name in ("cuts", "stamp")]
+    def optional(dtype: Any, *names: str) -> list[jax.Array]:
+        return [operands.get(name, absent(dtype)) for name in names]
+
+    hints = optional(jnp.int32, "cuts", "stamp")
     if [hint.shape for hint in hints] != [shape.shape for shape in plan_shapes()]:
         hints = [absent(jnp.int32)] * 2
-    scratch = jax.ShapeDtypeStruct((kernels().decode_scratch_bytes(rows, settings.dim_v),), jnp.uint8)
-    results = jax.ffi.ffi_call("jax_mla_decode", (out, lse, scratch))(
-        by_kv_head(q),
-        absent(q.dtype) if q_rope is None else by_kv_head(q_rope),
+    max_logits = jax.ShapeDtypeStruct(lse.shape if settings.wants_max_logits else (0,), jnp.float32)
+    scratch = jax.ShapeDtypeStruct(
+        (kernels().decode_scratch_bytes(rows, settings.dim_v, fp8_products),), jnp.uint8
+    )
+    results = jax.ffi.ffi_call("jax_mla_decode", (out, lse, max_logits, scratch))(
+        *[*map(by_kv_head, parts), absent(parts[0].dtype)][:2],
         cache,
-        operands["table"],
-        operands["lengths"],
-        operands.get("sink", absent(jnp.float32)),
+        *optional(
+            jnp.int32,
+            "indices" if sparse else "table",
+            "lengths",
+            "extra_cache",
+            "extra_indices",
+            "extra_lengths",
+        ),
+        *optional(jnp.float32, "sink", "descale_q", "descale_k"),
         *hints,
         dim=np.int32(settings.dim),
         softmax_scale=np.float32(settings.scale),
         causal=settings.causal,
+        format=np.int32(settings.formats[0].kernel_id),
+        extra_format=np.int32(settings.formats[-1].kernel_id),
     )
-    return tuple(results[:2])
+    return tuple(results[:wanted])

@@ -1,67 +1,173 @@
-"""Dense paged decode."""
+"""Attention over latent rows: dense paged decode, and sparse attention."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
+from jax_mla._formats import E4M3, FP8, Format
 from jax_mla._settings import DecodeSettings
 from jax_mla._transforms import Operands, vary_like
+from jax_mla._xla.cache import read_rows
 from jax_mla._xla.rows import join_parts
-from jax_mla._xla.softmax import OnlineSoftmax, accumulator_dtype, product, sink_factor
+from jax_mla._xla.softmax import OnlineSoftmax, product, sink_factor
 
-# Gathered rows and logits of one step of the loop, across the batch.
+# Gathered rows and logits of one step of a loop, across the batch.
 _BLOCK_ELEMENTS = 2**25
+_FEWEST_KEYS, _MOST_KEYS = 16, 1024
 
-
-def _block_keys(elements_per_key: int, capacity: int) -> int:
-    affordable = max(_BLOCK_ELEMENTS // max(elements_per_key, 1), 16)
-    return min(1 << (affordable.bit_length() - 1), 1024, capacity)
+_State = tuple[OnlineSoftmax, jax.Array]
+"""The softmax so far, and which requests are invalid."""
+_Lookup = Callable[[jax.Array], tuple[jax.Array, jax.Array, jax.Array]]
+"""For some keys: their slots and whether they count, `[batch, keys]`, and the requests that they invalidate."""
 
 
 def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...]:
-    q, cache, table, lengths = (operands[name] for name in ("q", "cache", "table", "lengths"))
-    q = join_parts(q, operands.get("q_rope"))
-    batch, q_len, heads, dim = q.shape
-    pages, page_size, kv_heads, _ = cache.shape
+    q = join_parts(operands["q"], operands.get("q_rope"))
+    q = q.astype(jnp.bfloat16) if q.dtype == E4M3 else q
+    out, lse, largest, invalid = (_sparse if "indices" in operands else _dense)(q, operands, settings)
+    if "sink" in operands:
+        out = out * sink_factor(lse, operands["sink"])[..., None]
+    empty = lse == -jnp.inf
+    statistics = [jnp.where(empty, jnp.inf, lse), jnp.where(empty, lse, largest)][
+        : 1 + settings.wants_max_logits
+    ]
+    return (
+        jnp.where(invalid[:, None, None, None], jnp.nan, out).astype(q.dtype),
+        *(
+            jnp.where(invalid[:, None, None], jnp.nan, x).astype(jnp.float32).swapaxes(1, 2)
+            for x in statistics
+        ),
+    )
+
+
+def _dense(q: jax.Array, operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...]:
+    cache, table, lengths = (operands[name] for name in ("cache", "table", "lengths"))
+    pages, page_size, _, _ = cache.shape
     capacity = table.shape[1] * page_size if pages else 0
     invalid = (lengths < 0) | (lengths > capacity)
     lengths = jnp.where(invalid, 0, lengths)
 
-    grouped = q.reshape(batch, q_len, kv_heads, heads // kv_heads, dim)
-    later_queries = jnp.arange(q_len)[::-1] if settings.causal else jnp.zeros(q_len, jnp.int32)
-    ends = (lengths[:, None] - later_queries)[:, :, None, None, None]
-    block = _block_keys(batch * (kv_heads * dim + q_len * heads), capacity)
-
-    def attend_block(
-        index: jax.Array, carry: tuple[OnlineSoftmax, jax.Array]
-    ) -> tuple[OnlineSoftmax, jax.Array]:
-        softmax, invalid = carry
-        keys = index * block + jnp.arange(block, dtype=jnp.int32)
+    def look_up(keys: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         live = keys < lengths[:, None]
         page = jnp.take(table, keys // page_size, axis=1, mode="clip")
-        invalid |= (live & ((page < 0) | (page >= pages))).any(axis=1)
+        return page * page_size + keys % page_size, live, (live & ((page < 0) | (page >= pages))).any(axis=1)
+
+    later_queries = jnp.arange(q.shape[1])[::-1] if settings.causal else jnp.zeros(q.shape[1], jnp.int32)
+    ends = lengths[:, None] - later_queries
+    state = _start(q, operands, settings, invalid)
+    softmax, invalid = _attend(
+        state, q, cache, settings.formats[0], look_up, ends, capacity, operands, settings
+    )
+    return *_finish(softmax), invalid
+
+
+def _sparse(q: jax.Array, operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...]:
+    """Each token counts as a request, and they go in chunks."""
+    batch, q_len, heads, dim = q.shape
+    prefixes = ("", "extra_")[: len(settings.formats)]
+    invalid = vary_like(jnp.zeros(batch, bool), q)
+    lists = []
+    for prefix in prefixes:
+        indices = operands[f"{prefix}indices"]
+        lengths = operands.get(f"{prefix}lengths", jnp.full(batch, indices.shape[2], jnp.int32))
+        invalid |= lengths < 0
+        lists.append((jax.lax.collapse(indices, 0, 2), jnp.repeat(lengths.clip(0, indices.shape[2]), q_len)))
+
+    def attend_chunk(q: jax.Array, lists: list[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, ...]:
+        state = _start(q, operands, settings, jnp.zeros(len(q), bool))
+        for prefix, kv_format, (indices, lengths) in zip(prefixes, settings.formats, lists, strict=True):
+            cache = operands[f"{prefix}cache"]
+            slots = cache.shape[0] * cache.shape[1]
+
+            def look_up(
+                keys: jax.Array,
+                indices: jax.Array = indices,
+                lengths: jax.Array = lengths,
+                slots: int = slots,
+            ) -> tuple[jax.Array, jax.Array, jax.Array]:
+                slot = jnp.take(indices, keys, axis=1, mode="clip")
+                return (
+                    slot,
+                    (keys < lengths[:, None]) & (slot >= 0) & (slot < slots),
+                    jnp.zeros(len(slot), bool),
+                )
+
+            capacity = indices.shape[1] if slots else 0
+            state = _attend(
+                state, q, cache, kv_format, look_up, lengths[:, None], capacity, operands, settings
+            )
+        out, lse, largest = _finish(state[0])
+        # A sink rounds once more otherwise.
+        return out if "sink" in operands else out.astype(q.dtype), lse, largest
+
+    tokens = batch * q_len
+    chunk = max(min(_BLOCK_ELEMENTS // (128 * (dim + heads) + heads * settings.dim_v), tokens), 1)
+    chunks = -(-tokens // chunk)
+
+    def in_chunks(array: jax.Array) -> jax.Array:
+        padded = jnp.pad(array, [(0, chunks * chunk - tokens), *[(0, 0)] * (array.ndim - 1)])
+        return padded.reshape(chunks, chunk, *array.shape[1:])
+
+    results = jax.lax.map(
+        lambda x: attend_chunk(*x), jax.tree.map(in_chunks, (q.reshape(tokens, 1, heads, dim), lists))
+    )
+    return *(jax.lax.collapse(x, 0, 3)[:tokens].reshape(batch, q_len, *x.shape[3:]) for x in results), invalid
+
+
+def _start(q: jax.Array, operands: Operands, settings: DecodeSettings, invalid: jax.Array) -> _State:
+    batch, q_len, heads, _ = q.shape
+    kv_heads = operands["cache"].shape[2]
+    dtypes = [q.dtype, *(f.dtype for f in settings.formats if not f.is_quantised)]
+    rows = (batch, q_len, kv_heads, heads // kv_heads)
+    return OnlineSoftmax.start(
+        rows, settings.dim_v, jnp.result_type(jnp.float32, *dtypes), like=q
+    ), vary_like(invalid, q)
+
+
+def _finish(softmax: OnlineSoftmax) -> tuple[jax.Array, ...]:
+    return tuple(jax.lax.collapse(array, 2, 4) for array in (*softmax.finish(), softmax.largest))
+
+
+def _attend(
+    state: _State,
+    q: jax.Array,
+    cache: jax.Array,
+    kv_format: Format,
+    look_up: _Lookup,
+    ends: jax.Array,
+    capacity: int,
+    operands: Operands,
+    settings: DecodeSettings,
+) -> _State:
+    """Adds the keys before `ends [batch, q_len]`, a block at a time."""
+    if capacity == 0:
+        return state
+    batch, q_len, heads, dim = q.shape
+    kv_heads = cache.shape[2]
+    grouped = q.reshape(batch, q_len, kv_heads, heads // kv_heads, dim)
+    affordable = max(_BLOCK_ELEMENTS // max(batch * (kv_heads * dim + q_len * heads), 1), _FEWEST_KEYS)
+    block = min(1 << (affordable.bit_length() - 1), _MOST_KEYS, capacity)
+    scale = settings.scale * operands["descale_q"][0] if "descale_q" in operands else settings.scale
+    cache_scale = operands.get("descale_k") if kv_format is FP8 else None
+
+    def attend_block(index: jax.Array, state: _State) -> _State:
+        softmax, invalid = state
+        keys = index * block + jnp.arange(block, dtype=jnp.int32)
+        slots, live, spoiled = look_up(keys)
         # Without the barrier, jaxlib 0.10 widens a whole bf16 cache to f32 ahead of the loop on a CPU.
-        pool, page = jax.lax.optimization_barrier((cache, page))
-        rows = pool.at[page, keys % page_size].get(mode="clip")[..., :dim]
+        pool, slots = jax.lax.optimization_barrier((cache, slots))
+        rows = read_rows(pool, kv_format, slots, cache_scale)[..., :dim]
+        rows = rows.astype(q.dtype) if kv_format.is_quantised else rows
         # A weight of zero would not hide a NaN.
         rows = jnp.where(live[:, :, None, None], rows, 0)
-        logits = product("bqhgd,bkhd->bqhgk", grouped, rows) * settings.scale
-        values = rows[..., : settings.dim_v]
-        softmax = softmax.add(
-            jnp.where(keys < ends, logits, -jnp.inf),
-            lambda weights: product("bqhgk,bkhd->bqhgd", weights.astype(jnp.result_type(q, cache)), values),
+        visible = live[:, None] & (keys < ends[:, :, None])
+        logits = jnp.where(
+            visible[:, :, None, None], product("bqhgd,bkhd->bqhgk", grouped, rows) * scale, -jnp.inf
         )
-        return softmax, invalid
+        values, weight_dtype = rows[..., : settings.dim_v], jnp.result_type(q, rows)
+        return softmax.add(
+            logits, lambda p: product("bqhgk,bkhd->bqhgd", p.astype(weight_dtype), values)
+        ), invalid | spoiled
 
-    softmax = OnlineSoftmax.start(grouped.shape[:-1], settings.dim_v, accumulator_dtype(q, cache), like=q)
-    if capacity:
-        blocks = -(-lengths.max(initial=0) // block)
-        softmax, invalid = jax.lax.fori_loop(0, blocks, attend_block, (softmax, vary_like(invalid, q)))
-    out, lse = softmax.finish()
-    out, lse = out.reshape(batch, q_len, heads, settings.dim_v), lse.reshape(batch, q_len, heads)
-    if "sink" in operands:
-        out *= sink_factor(lse, operands["sink"])[..., None]
-    lse = jnp.where(lse == -jnp.inf, jnp.inf, lse).swapaxes(1, 2)
-    return (
-        jnp.where(invalid[:, None, None, None], jnp.nan, out).astype(q.dtype),
-        jnp.where(invalid[:, None, None], jnp.nan, lse).astype(jnp.float32),
-    )
+    return jax.lax.fori_loop(0, -(-ends.max(initial=0) // block), attend_block, state)

@@ -1,0 +1,147 @@
+// Fills stages from a quantised cache.
+//
+// A warp works on groups of 8 keys. It fetches their bytes a few groups ahead into a ring of its own, and
+// decodes them from there. The blocks of a pair each take half of the groups, and write them to both.
+#pragma once
+
+#include "common/copy.cuh"
+#include "latent/pipeline.cuh"
+#include "latent/sources.cuh"
+
+namespace jax_mla::latent {
+
+template <class Core, Format kFormat>
+struct KeyConverter {
+  using Ring = typename Core::Ring;
+  using Run = CodedRun<kFormat>;
+  static constexpr RowLayout kLayout = layout_of(kFormat);
+  static constexpr bool kIsPlain = kFormat == Format::kFp8;
+  static constexpr int kBodyBytes = kIsPlain ? Core::kDim : kLayout.body_bytes;
+  static constexpr int kCodedSlabs = (kIsPlain ? Core::kDim : kLayout.coded_columns) / kSlabColumns;
+  static constexpr int kDepth = decltype(Core::Shared::raw)::kDepth;
+
+  const Problem& problem;
+  const Keys& keys;
+  typename Core::Shared& shared;
+  Producer<Ring>& producer;
+  const int warp, kv_head;
+
+  __device__ void run(int request, const Stretch& stretch) {
+    if (Core::kMayPair && problem.geometry.cluster_blocks == 2) return run<Core::kMayPair>(request, stretch);
+    run<false>(request, stretch);
+  }
+
+ private:
+  template <bool kPaired>
+  __device__ void run(int request, const Stretch& stretch) {
+    constexpr int kGroupStep = Core::kKeyWarps * (kPaired ? 2 : 1);
+    constexpr int kTileGroups = Core::kTileKeys / kAtomRows / kGroupStep;
+    const int first_group = kPaired ? 2 * warp + problem.rank() : warp;
+    const float single_scale = kIsPlain ? keys.cache.single_scale() : 0.f;
+    Source<Core::kSparse> source(keys, request, stretch, first_group * kAtomRows + lane_index() % kAtomRows);
+    const int groups = warp_uniform(stretch.tiles) * kTileGroups;
+
+#pragma unroll 1
+    for (int step = -kDepth; step < groups; ++step) {
+      auto& raw = shared.raw.bytes[warp][static_cast<unsigned>(step + kDepth) % kDepth];
+      if (step >= 0) {
+        const int in_tile = static_cast<unsigned>(step) % kTileGroups;
+        if (in_tile == 0) producer.await_all();
+        wait_for_copy_groups<kDepth - 1>();
+        __syncwarp();
+        const int group = first_group + in_tile * kGroupStep;
+        convert<kPaired>(raw[lane_index() % kAtomRows], shared.stage(producer.cursor.stage) + group * Ring::kGroupBytes, single_scale);
+        if (in_tile == kTileGroups - 1) publish<kPaired>();
+        __syncwarp();
+      }
+      if (step + kDepth < groups) fetch(shared_address(raw), source.next(kGroupStep * kAtomRows));
+      commit_copy_group();
+    }
+  }
+
+  // Lane r holds the slot of row r. A row without one becomes zeros, scales included.
+  __device__ void fetch(SharedAddress raw, int slot) const {
+    const int chunk = lane_index() % kSlabChunks;
+#pragma unroll
+    for (int pass = 0; pass < 2; ++pass) {
+      const int row = 4 * pass + lane_index() / kSlabChunks;
+      const int row_slot = __shfl_sync(kAllLanes, slot, row);
+      const uint8_t* source = keys.cache.body<kFormat>(max(row_slot, 0), kv_head) + chunk * kChunkBytes;
+      const SharedAddress target = raw + row * kLargestPackedRow + chunk * kChunkBytes;
+      const auto for_chunks = [&](auto copy) {
+#pragma unroll
+        for (int offset = 0; offset < kBodyBytes; offset += kSlabBytes) {
+          const bool is_last = offset + kSlabBytes >= kBodyBytes;
+          const bool in_row = !is_last || !kIsPlain || offset + chunk * kChunkBytes < problem.dim;
+          if (!is_last || offset + chunk * kChunkBytes < kBodyBytes) copy(offset, row_slot >= 0 && in_row);
+        }
+      };
+      if (kLayout.trailer_bytes > 0 && keys.cache.page_size % 2 == 1) [[unlikely]] {
+        // Such pages are only 8-byte aligned.
+        for_chunks([&](int offset, bool valid) {
+          copy_bytes_async<8>(target + offset, source + offset, valid);
+          copy_bytes_async<8>(target + offset + 8, source + offset + 8, valid);
+        });
+      } else {
+        for_chunks([&](int offset, bool valid) { copy_chunk_async(target + offset, source + offset, valid); });
+      }
+    }
+    if constexpr (kLayout.trailer_bytes > 0) {
+      if (lane_index() < kAtomRows) {
+        copy_bytes_async<kLayout.trailer_bytes>(raw + lane_index() * kLargestPackedRow + kBodyBytes, keys.cache.scales<kFormat>(max(slot, 0)), slot >= 0);
+      }
+    }
+  }
+
+  // A lane takes 16 columns of each slab of one row.
+  template <bool kPaired>
+  __device__ void convert(const uint8_t* row, SharedAddress group, float single_scale) const {
+    const int quarter = lane_index() / kAtomRows;
+    const SharedAddress own[2] = {group + swizzled_offset(lane_index() % kAtomRows, 2 * quarter),
+                                  group + swizzled_offset(lane_index() % kAtomRows, 2 * quarter + 1)};
+    // Addresses in the two blocks differ by a constant.
+    const SharedAddress to_twin = kPaired ? twin_address(group, problem.rank() ^ 1) - group : 0;
+    const auto store = [&](int slab, int half, Fragment values) {
+      if constexpr (std::is_same_v<typename Core::Element, Fp16>) {
+#pragma unroll
+        for (uint32_t& word : values.word) word = pack<Fp16>(unpack<Bf16>(word).x, unpack<Bf16>(word).y);
+      }
+      store_shared(own[half] + slab * kAtomBytes, values.word);
+      if constexpr (kPaired) {
+        store_to_twin(own[half] + to_twin + slab * kAtomBytes, values.word, producer.full(0).address() + to_twin);
+      }
+    };
+    const auto load = [&](int slab) {
+      return Run::template load<uint4>(row, row + kLayout.scale_offset, slab * kSlabColumns + quarter * kRunColumns, single_scale);
+    };
+
+    Run next = load(0);
+#pragma unroll
+    for (int slab = 0; slab < kCodedSlabs; ++slab) {
+      const Run run = next;
+      if (slab + 1 < kCodedSlabs) next = load(slab + 1);
+      store(slab, 0, run.decode(0));
+      store(slab, 1, run.decode(1));
+    }
+    if constexpr (kCodedSlabs < Core::kKeySlabs) {
+      const Fragment* tail = reinterpret_cast<const Fragment*>(row + kLayout.tail_offset) + 2 * quarter;
+      const Fragment halves[2] = {tail[0], tail[1]};
+      store(kCodedSlabs, 0, halves[0]);
+      store(kCodedSlabs, 1, halves[1]);
+    }
+  }
+
+  template <bool kPaired>
+  __device__ void publish() {
+    if constexpr (Core::kMayPair) fence_async_proxy();
+    if constexpr (Ring::kParts == 2) producer.publish(1);
+    if constexpr (kPaired) {
+      if (elect_one()) producer.full(0).arrive_expecting(Core::kKeySlabs * kAtomBytes);
+    } else {
+      producer.publish(0);
+    }
+    producer.cursor.advance();
+  }
+};
+
+}  // namespace jax_mla::latent
