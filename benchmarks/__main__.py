@@ -15,19 +15,25 @@ import torch
 from tqdm import tqdm
 
 import jax_mla
-from benchmarks import decode, prefill, report, timing
+from benchmarks import cache, decode, prefill, report, sparse, timing
 from benchmarks.case import OURS, Case, Chain
 
 SUITES: dict[str, Sequence[Case]] = {
     "decode": decode.MAIN,
     "decode-options": decode.OPTIONS,
     "decode-models": decode.MODELS,
+    "decode-fp8": decode.FP8,
+    "sparse-decode": sparse.DECODE,
+    "sparse-prefill": sparse.PREFILL,
+    "sparse-models": sparse.MODELS,
+    "cache": cache.MAIN,
     "prefill-forward": prefill.FORWARD,
     "prefill-backward": prefill.BACKWARD,
     "prefill-options": prefill.OPTIONS,
     "prefill-models": prefill.MODELS,
 }
 _AGREEMENT = 0.02  # Relative RMS difference. Rounding to bf16 accounts for about a quarter of it.
+_FP8_AGREEMENT = 0.05  # FlashMLA rounds its probabilities to e4m3.
 
 
 def describe(case: Any) -> str:
@@ -39,7 +45,7 @@ def check_agreement(name: str, chains: dict[str, Chain]) -> None:
     for contender, chain in chains.items():
         for ours, theirs in zip(chains[OURS].first_results, chain.first_results, strict=False):
             difference = float((ours.float() - theirs.float()).norm() / theirs.float().norm())
-            if not difference < _AGREEMENT:
+            if not difference < (_FP8_AGREEMENT if "fp8" in name else _AGREEMENT):
                 raise SystemExit(f"{name}: {OURS} and {contender} differ by {difference:.3g}.")
 
 

@@ -24,6 +24,8 @@ class Decode:
     page_size: int = 64
     dim: int = 576
     dim_v: int = 512
+    fp8: bool = False
+    """Of both the queries and the cache."""
     planned: bool = True
     skewed: bool = False
     """One request has `kv_len`, and the others 1/256 of that."""
@@ -39,14 +41,13 @@ class Decode:
         torch.manual_seed(0)
         lengths = self.lengths()
         keys, rows = int(lengths.sum()), self.q_len * self.heads
-        moved = 2 * (keys * self.dim + self.batch * rows * (self.dim + self.dim_v))
+        dtype = torch.float8_e4m3fn if self.fp8 else torch.bfloat16
+        moved = (keys + self.batch * rows) * self.dim * dtype.itemsize + 2 * self.batch * rows * self.dim_v
         table, pages = shuffled_table(lengths, self.page_size)
         layers = [
             (
-                torch.randn(
-                    self.batch, self.q_len, self.heads, self.dim, dtype=torch.bfloat16, device="cuda"
-                ),
-                torch.randn(pages, self.page_size, 1, self.dim, dtype=torch.bfloat16, device="cuda"),
+                timing.normal(self.batch, self.q_len, self.heads, self.dim).to(dtype),
+                timing.normal(pages, self.page_size, 1, self.dim).to(dtype),
             )
             for _ in range(timing.chain_length(moved))
         ]
@@ -73,11 +74,16 @@ class Decode:
 
         def peer() -> Chain:
             plan, _ = flash_mla.get_mla_metadata()  # The first call fills it in, outside the timed graph.
+            options: dict[str, Any] = {"causal": causal, "use_legacy": True}
+            if self.fp8:
+                one = torch.ones(1, device="cuda")
+                options |= {"is_fp8_kvcache": True, "descale_q": one, "descale_k": one}
+                plan.tile_scheduler_metadata, plan.num_splits = flash_mla.get_mla_decoding_metadata(
+                    lengths, rows, 1, is_fp8_kvcache=True, use_legacy=True
+                )
 
             def call(q: Any, cache: Any) -> Any:
-                return flash_mla.flash_mla_with_kvcache(
-                    q, cache, table, lengths, self.dim_v, plan, causal=causal, use_legacy=True
-                )
+                return flash_mla.flash_mla_with_kvcache(q, cache, table, lengths, self.dim_v, plan, **options)
 
             return timing.torch_chain(call, layers)
 
@@ -85,7 +91,11 @@ class Decode:
             return timing.jax_chain(self.plain_decode, *timing.to_jax((layers[:4], table, lengths)))
 
         has_peer = self.page_size == _PEER_PAGE_SIZE and self.dim == 576
-        contenders = {OURS: ours, **({"FlashMLA": peer} if has_peer else {}), XLA: plain}
+        contenders = {
+            OURS: ours,
+            **({"FlashMLA": peer} if has_peer else {}),
+            **({} if self.fp8 else {XLA: plain}),
+        }
         return Workload(moved, 2 * keys * rows * (self.dim + self.dim_v), contenders)
 
     def plain_decode(self, q: jax.Array, cache: jax.Array, table: jax.Array, lengths: jax.Array) -> Any:
@@ -127,6 +137,8 @@ MAIN = [
     Decode(512, 1, 16, 256),
     Decode(512, 1, 128, 512),
 ]
+
+FP8 = [dataclasses.replace(MAIN[i], fp8=True) for i in (0, 1, 3, 4, 9, 10, 13)]
 
 OPTIONS = [
     dataclasses.replace(case, **change)

@@ -53,7 +53,7 @@ class Prefill:
         columns = 3 * self.dim + 2 * self.dim_v if self.backward else self.dim + self.dim_v
         layers = [
             [
-                torch.randn(self.batch, self.length, self.heads, dim, dtype=torch.bfloat16, device="cuda")
+                timing.normal(self.batch, self.length, self.heads, dim)
                 for dim in (self.dim, self.dim, self.dim_v, self.dim_v)
             ]
             for _ in range(

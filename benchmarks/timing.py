@@ -34,6 +34,14 @@ def to_jax(tensors: Any) -> Any:
     return jax.tree.map(jax.dlpack.from_dlpack, tensors)
 
 
+def to_torch(array: jax.Array) -> torch.Tensor:
+    return torch.from_dlpack(jax.block_until_ready(array))
+
+
+def normal(*shape: int) -> torch.Tensor:
+    return torch.randn(*shape, dtype=torch.bfloat16, device="cuda")
+
+
 def jax_chain(function: Callable[..., Any], own: Sequence[Any], *shared: Any) -> Chain:
     """Chains `function(*buffers, *shared)` over the `buffers` in `own`."""
 
@@ -42,7 +50,7 @@ def jax_chain(function: Callable[..., Any], own: Sequence[Any], *shared: Any) ->
 
     compiled = jax.jit(chain).lower(own, *shared).compile()
     first = jax.block_until_ready(compiled(own, *shared))[0]
-    results = [torch.from_dlpack(array).clone() for array in first]
+    results = [to_torch(array).clone() for array in first]
     torch.cuda.synchronize()
     return Chain(lambda: compiled(own, *shared)[0][0], jax.block_until_ready, len(own), results)
 

@@ -15,7 +15,7 @@ using CachePolicy = cute::TMA::CacheHintSm90;
 // with one, ptxas 13.0 emits an illegal instruction when part of `target` is warp-uniform.
 __device__ inline void copy_chunk_async(SharedAddress target, const void* source, bool valid = true) {
   asm volatile(
-      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; "
+      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; "
       "}" ::"r"(target),
       "l"(source), "r"(int{valid})
       : "memory");
@@ -24,9 +24,11 @@ __device__ inline void copy_chunk_async(SharedAddress target, const void* source
 // The same for 4 or 8 bytes.
 template <int kBytes>
 __device__ inline void copy_bytes_async(SharedAddress target, const void* source, bool valid) {
-  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, skip; }"
-               ::"r"(target), "l"(source), "r"(int{valid}), "n"(kBytes)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, skip; }" ::"r"(
+          target),
+      "l"(source), "r"(int{valid}), "n"(kBytes)
+      : "memory");
 }
 
 template <class Value>
@@ -38,12 +40,18 @@ __device__ inline void commit_copy_group() { asm volatile("cp.async.commit_group
 
 // Waits for all but this thread's `kYounger` latest groups of copies.
 template <int kYounger>
-__device__ inline void wait_for_copy_groups() { asm volatile("cp.async.wait_group %0;" ::"n"(kYounger) : "memory"); }
+__device__ inline void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kYounger) : "memory");
+}
 
-__device__ inline void prefetch_line(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+__device__ inline void prefetch_line(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
 
 __device__ inline void store_shared(SharedAddress target, const uint32_t (&words)[4]) {
-  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 // The same place in block `rank` of the cluster.
@@ -55,8 +63,21 @@ __device__ inline SharedAddress twin_address(SharedAddress own, int rank) {
 
 // Stores to another block of the cluster, and counts the bytes on its barrier `landed`.
 __device__ inline void store_to_twin(SharedAddress target, const uint32_t (&words)[4], SharedAddress landed) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(target),
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(landed) : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+          target),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(landed)
+      : "memory");
+}
+
+// Copies from this block's shared memory to another's, after a fence_async_proxy.
+__device__ inline void copy_to_twin(SharedAddress target, SharedAddress source, int bytes,
+                                    SharedAddress landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          target),
+      "r"(source), "r"(bytes), "r"(landed)
+      : "memory");
 }
 
 // Copies the box of a rank-4 tensor map that starts at `at`.

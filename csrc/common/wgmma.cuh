@@ -55,7 +55,9 @@ __device__ inline Operand<Major::MN> summed_over_rows(SharedAddress start, int s
 namespace detail {
 
 template <class Element>
-using CuteElement = std::conditional_t<std::is_same_v<Element, E4m3>, cute::float_e4m3_t, std::conditional_t<std::is_same_v<Element, Bf16>, cute::bfloat16_t, cute::half_t>>;
+using CuteElement =
+    std::conditional_t<std::is_same_v<Element, E4m3>, cute::float_e4m3_t,
+                       std::conditional_t<std::is_same_v<Element, Bf16>, cute::bfloat16_t, cute::half_t>>;
 
 // A step sums over 32 bytes.
 template <class Element, int kFloats>
@@ -73,8 +75,8 @@ template <class Element, int kFloats, Major kLeft, Major kRight>
 __device__ inline void wgmma(float (&sum)[kFloats], Operand<kLeft> left, Operand<kRight> right,
                              bool accumulate = true) {
   using E = detail::CuteElement<Element>;
-  using Op =
-      decltype(cute::SM90::GMMA::ss_op_selector<E, E, float, detail::StepShape<Element, kFloats>, kLeft, kRight>());
+  using Op = decltype(cute::SM90::GMMA::ss_op_selector<E, E, float, detail::StepShape<Element, kFloats>,
+                                                       kLeft, kRight>());
   detail::issue<Op>(sum, std::make_integer_sequence<int, kFloats>{}, accumulate, left.descriptor(),
                     right.descriptor());
 }
@@ -83,8 +85,8 @@ template <class Element, int kFloats, Major kRight>
 __device__ inline void wgmma(float (&sum)[kFloats], const Fragment& left, Operand<kRight> right,
                              bool accumulate = true) {
   using E = detail::CuteElement<Element>;
-  using Op =
-      decltype(cute::SM90::GMMA::rs_op_selector<E, E, float, detail::StepShape<Element, kFloats>, Major::K, kRight>());
+  using Op = decltype(cute::SM90::GMMA::rs_op_selector<E, E, float, detail::StepShape<Element, kFloats>,
+                                                       Major::K, kRight>());
   detail::issue<Op>(sum, std::make_integer_sequence<int, kFloats>{}, accumulate, left.word[0], left.word[1],
                     left.word[2], left.word[3], right.descriptor());
 }

@@ -1,7 +1,6 @@
 // The handlers that work on a paged cache.
-#include "latent/decode.h"
-
 #include "ffi/handlers.h"
+#include "latent/decode.h"
 
 namespace jax_mla {
 namespace {
@@ -17,8 +16,8 @@ latent::Cache cache_of(const Any& buffer, int32_t format, const Floats& scale) {
           .scale = data_or_null<float>(scale)};
 }
 
-ffi::Error plan(cudaStream_t stream, Ints lengths, ffi::Result<Ints> cuts, ffi::Result<Ints> stamp, int32_t rows,
-                int32_t kv_heads) {
+ffi::Error plan(cudaStream_t stream, Ints lengths, ffi::Result<Ints> cuts, ffi::Result<Ints> stamp,
+                int32_t rows, int32_t kv_heads) {
   return report_errors([&] {
     latent::launch_plan({.batch = axis_size(lengths, 0),
                          .rows = rows,
@@ -31,11 +30,11 @@ ffi::Error plan(cudaStream_t stream, Ints lengths, ffi::Result<Ints> cuts, ffi::
 }
 
 // A table of rank 3 lists slots for each token, and makes the call sparse.
-ffi::Error decode(cudaStream_t stream, Any q_nope, Any q_rope, Any cache, Ints table, Ints lengths, Any extra_cache,
-                  Ints extra_table, Ints extra_lengths, Floats sink, Floats descale_q, Floats descale_k, Ints cuts,
-                  Ints stamp, ffi::Result<Any> out, ffi::Result<Floats> lse, ffi::Result<Floats> max_logits,
-                  ffi::Result<Any> scratch, int32_t dim, float softmax_scale, bool causal, int32_t format,
-                  int32_t extra_format) {
+ffi::Error decode(cudaStream_t stream, Any q_nope, Any q_rope, Any cache, Ints table, Ints lengths,
+                  Any extra_cache, Ints extra_table, Ints extra_lengths, Floats sink, Floats descale_q,
+                  Floats descale_k, Ints cuts, Ints stamp, ffi::Result<Any> out, ffi::Result<Floats> lse,
+                  ffi::Result<Floats> max_logits, ffi::Result<Any> scratch, int32_t dim, float softmax_scale,
+                  bool causal, int32_t format, int32_t extra_format) {
   const bool sparse = table.dimensions().size() == 3;
   const int tokens = sparse ? axis_size(*out, 1) : 1;
   const auto keys = [&](const Any& cache, int32_t format, const Ints& table, const Ints& lengths) {
@@ -72,18 +71,22 @@ ffi::Error decode(cudaStream_t stream, Any q_nope, Any q_rope, Any cache, Ints t
 }
 
 // The result is the cache that was passed in, or with no slots, a new one.
-ffi::Error write_rows(cudaStream_t stream, Any, Any nope, Any rope, Ints slots, Floats scale, ffi::Result<Any> cache, int32_t format) {
+ffi::Error write_rows(cudaStream_t stream, Any, Any nope, Any rope, Ints slots, Floats scale,
+                      ffi::Result<Any> cache, int32_t format) {
   return report_errors([&] {
     const int nope_dim = axis_size(nope, 1), rope_dim = rope.element_count() == 0 ? 0 : axis_size(rope, 1);
     latent::launch_write_rows(cache_of(*cache, format, scale),
-                              {element_type(nope), nope.untyped_data(), rope.untyped_data(), axis_size(nope, 0), nope_dim, nope_dim + rope_dim},
+                              {element_type(nope), nope.untyped_data(), rope.untyped_data(),
+                               axis_size(nope, 0), nope_dim, nope_dim + rope_dim},
                               data_or_null<int>(slots), stream);
   });
 }
 
-ffi::Error read_rows(cudaStream_t stream, Any cache, Ints slots, Floats scale, ffi::Result<Any> rows, int32_t format) {
+ffi::Error read_rows(cudaStream_t stream, Any cache, Ints slots, Floats scale, ffi::Result<Any> rows,
+                     int32_t format) {
   return report_errors([&] {
-    latent::launch_read_rows(cache_of(cache, format, scale), data_or_null<int>(slots), axis_size(*rows, 0), axis_size(*rows, 1), rows->untyped_data(), stream);
+    latent::launch_read_rows(cache_of(cache, format, scale), data_or_null<int>(slots), axis_size(*rows, 0),
+                             axis_size(*rows, 1), rows->untyped_data(), stream);
   });
 }
 
@@ -100,23 +103,23 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(PlanHandler, plan,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(DecodeHandler, decode,
                               bind_stream()
-                                  .Arg<Any>()  // q_nope
-                                  .Arg<Any>()  // q_rope
-                                  .Arg<Any>()  // cache
-                                  .Arg<Ints>()  // table
-                                  .Arg<Ints>()  // lengths
-                                  .Arg<Any>()  // extra_cache
-                                  .Arg<Ints>()  // extra_table
-                                  .Arg<Ints>()  // extra_lengths
+                                  .Arg<Any>()     // q_nope
+                                  .Arg<Any>()     // q_rope
+                                  .Arg<Any>()     // cache
+                                  .Arg<Ints>()    // table
+                                  .Arg<Ints>()    // lengths
+                                  .Arg<Any>()     // extra_cache
+                                  .Arg<Ints>()    // extra_table
+                                  .Arg<Ints>()    // extra_lengths
                                   .Arg<Floats>()  // sink
                                   .Arg<Floats>()  // descale_q
                                   .Arg<Floats>()  // descale_k
-                                  .Arg<Ints>()  // cuts
-                                  .Arg<Ints>()  // stamp
-                                  .Ret<Any>()  // out
+                                  .Arg<Ints>()    // cuts
+                                  .Arg<Ints>()    // stamp
+                                  .Ret<Any>()     // out
                                   .Ret<Floats>()  // lse
                                   .Ret<Floats>()  // max_logits
-                                  .Ret<Any>()  // scratch
+                                  .Ret<Any>()     // scratch
                                   .Attr<int32_t>("dim")
                                   .Attr<float>("softmax_scale")
                                   .Attr<bool>("causal")
@@ -126,21 +129,21 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(DecodeHandler, decode,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(WriteRowsHandler, write_rows,
                               bind_stream()
-                                  .Arg<Any>()  // cache
-                                  .Arg<Any>()  // nope
-                                  .Arg<Any>()  // rope
-                                  .Arg<Ints>()  // slots
+                                  .Arg<Any>()     // cache
+                                  .Arg<Any>()     // nope
+                                  .Arg<Any>()     // rope
+                                  .Arg<Ints>()    // slots
                                   .Arg<Floats>()  // scale
-                                  .Ret<Any>()  // cache
+                                  .Ret<Any>()     // cache
                                   .Attr<int32_t>("format"),
                               {ffi::Traits::kCmdBufferCompatible});
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(ReadRowsHandler, read_rows,
                               bind_stream()
-                                  .Arg<Any>()  // cache
-                                  .Arg<Ints>()  // slots
+                                  .Arg<Any>()     // cache
+                                  .Arg<Ints>()    // slots
                                   .Arg<Floats>()  // scale
-                                  .Ret<Any>()  // rows
+                                  .Ret<Any>()     // rows
                                   .Attr<int32_t>("format"),
                               {ffi::Traits::kCmdBufferCompatible});
 

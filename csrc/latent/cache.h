@@ -60,6 +60,7 @@ struct SplitRows {
 // For quantised caches with one kv head. Null `slots` stand for 0, 1, 2 and so on.
 void launch_write_rows(const Cache& cache, const SplitRows& rows, const int* slots, cudaStream_t stream);
 // Gives bf16: zeros for slot -1, and NaN for any other outside the cache.
-void launch_read_rows(const Cache& cache, const int* slots, int count, int dim, void* rows, cudaStream_t stream);
+void launch_read_rows(const Cache& cache, const int* slots, int count, int dim, void* rows,
+                      cudaStream_t stream);
 
 }  // namespace jax_mla::latent

@@ -13,7 +13,9 @@ __device__ uint32_t power_of_two_scale(float largest) {
   return max((__float_as_int(largest) + 0x1fffff & 0x7f800000) - (8 << 23), 114 << 23);
 }
 
-__device__ uint32_t to_e4m3(float low, float high) { return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3); }
+__device__ uint32_t to_e4m3(float low, float high) {
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+}
 
 // Rounds to the nearest, and ties to the even code.
 __device__ uint32_t to_e2m1(float value, float scale) {
@@ -52,7 +54,8 @@ __device__ CodedRun<kFormat> encode(const float (&values)[kRunColumns], float si
     run.scale_bits = kLayout.scale_type == ScaleType::kE8m0 ? scale >> 23 : scale;
     const float inverse = kSingle ? 1.f / single_scale : __uint_as_float((254u << 23) - scale);
 #pragma unroll
-    for (int i = 0; i < kRunColumns; i += 2) run.codes[i / 4] |= to_e4m3(values[i] * inverse, values[i + 1] * inverse) << i % 4 * 8;
+    for (int i = 0; i < kRunColumns; i += 2)
+      run.codes[i / 4] |= to_e4m3(values[i] * inverse, values[i + 1] * inverse) << i % 4 * 8;
   }
   return run;
 }
@@ -75,7 +78,9 @@ __device__ void store_words(uint8_t* target, const uint32_t (&words)[kWords]) {
 struct Place {
   int row, column;
 
-  static constexpr __host__ __device__ int threads_per_row(int dim) { return ceil_div(dim, 8 * kRunColumns) * 8; }
+  static constexpr __host__ __device__ int threads_per_row(int dim) {
+    return ceil_div(dim, 8 * kRunColumns) * 8;
+  }
 
   __device__ Place(int dim) {
     const unsigned octets = threads_per_row(dim) / 8, octet = blockIdx.x * (kThreads / 8) + threadIdx.x / 8;
@@ -83,11 +88,14 @@ struct Place {
     column = (octet % octets * 8 + threadIdx.x % 8) * kRunColumns;
   }
 
-  static int blocks(int rows, int dim) { return ceil_div<int64_t>(int64_t{rows} * threads_per_row(dim), kThreads); }
+  static int blocks(int rows, int dim) {
+    return ceil_div<int64_t>(int64_t{rows} * threads_per_row(dim), kThreads);
+  }
 };
 
 template <Format kFormat, class Element>
-__global__ void __launch_bounds__(kThreads) write_rows(const PagedCache cache, const SplitRows rows, const int* const slots) {
+__global__ void __launch_bounds__(kThreads)
+    write_rows(const PagedCache cache, const SplitRows rows, const int* const slots) {
   constexpr RowLayout kLayout = layout_of(kFormat);
   const auto [row, column] = Place(rows.dim);
   const bool exists = row < rows.count && column < rows.dim;
@@ -95,11 +103,14 @@ __global__ void __launch_bounds__(kThreads) write_rows(const PagedCache cache, c
   float values[kRunColumns] = {};
   if (exists) {
     const bool in_rope = column >= rows.nope_dim;
-    const Element* source = in_rope ? static_cast<const Element*>(rows.rope) + int64_t{row} * (rows.dim - rows.nope_dim) - rows.nope_dim
+    const Element* source = in_rope ? static_cast<const Element*>(rows.rope) +
+                                          int64_t{row} * (rows.dim - rows.nope_dim) - rows.nope_dim
                                     : static_cast<const Element*>(rows.nope) + int64_t{row} * rows.nope_dim;
-    const Fragment halves[2] = {reinterpret_cast<const Fragment*>(source + column)[0], reinterpret_cast<const Fragment*>(source + column)[1]};
+    const Fragment halves[2] = {reinterpret_cast<const Fragment*>(source + column)[0],
+                                reinterpret_cast<const Fragment*>(source + column)[1]};
 #pragma unroll
-    for (int i = 0; i < kRunColumns / 2; ++i) reinterpret_cast<float2*>(values)[i] = unpack<Element>(halves[i / 4].word[i % 4]);
+    for (int i = 0; i < kRunColumns / 2; ++i)
+      reinterpret_cast<float2*>(values)[i] = unpack<Element>(halves[i / 4].word[i % 4]);
   }
   const CodedRun<kFormat> run = encode<kFormat>(values, cache.single_scale());
   if (static_cast<unsigned>(slot) >= cache.slots) return;
@@ -112,10 +123,12 @@ __global__ void __launch_bounds__(kThreads) write_rows(const PagedCache cache, c
 #pragma unroll
     for (int i = 0; i < kRunColumns / 2; ++i) tail[i] = pack<Bf16>(values[2 * i], values[2 * i + 1]);
     store_words<Vector<kFormat>>(body + kLayout.tail_offset + 2 * (column - kLayout.coded_columns), tail);
-    if (kLayout.trailer_bytes > 0 && leads_group) scales[column / kLayout.group_columns] = 0;  // The spare byte.
+    if (kLayout.trailer_bytes > 0 && leads_group)
+      scales[column / kLayout.group_columns] = 0;  // The spare byte.
     return;
   }
-  store_words<std::conditional_t<kLayout.code_bits == 4, uint2, Vector<kFormat>>>(body + column * kLayout.code_bits / 8, run.codes);
+  store_words<std::conditional_t<kLayout.code_bits == 4, uint2, Vector<kFormat>>>(
+      body + column * kLayout.code_bits / 8, run.codes);
   if (kLayout.scale_type == ScaleType::kOneForAll || !leads_group) return;
   if (kLayout.scale_type == ScaleType::kF32) {
     reinterpret_cast<uint32_t*>(scales)[column / kLayout.group_columns] = run.scale_bits;
@@ -125,7 +138,8 @@ __global__ void __launch_bounds__(kThreads) write_rows(const PagedCache cache, c
 }
 
 template <Format kFormat>
-__global__ void __launch_bounds__(kThreads) read_rows(const PagedCache cache, const int* const slots, const int count, const int dim, Bf16* const rows) {
+__global__ void __launch_bounds__(kThreads) read_rows(const PagedCache cache, const int* const slots,
+                                                      const int count, const int dim, Bf16* const rows) {
   constexpr RowLayout kLayout = layout_of(kFormat);
   const auto [row, column] = Place(dim);
   if (row >= count || column >= dim) return;
@@ -135,11 +149,13 @@ __global__ void __launch_bounds__(kThreads) read_rows(const PagedCache cache, co
     const uint32_t fill = slot == -1 ? 0 : pack<Bf16>(NAN, NAN);
     halves[0] = halves[1] = {{fill, fill, fill, fill}};
   } else if (kLayout.coded_columns > 0 && column >= kLayout.coded_columns) {
-    const auto* tail = reinterpret_cast<const uint2*>(cache.body<kFormat>(slot, 0) + kLayout.tail_offset) + (column - kLayout.coded_columns) / 4;
+    const auto* tail = reinterpret_cast<const uint2*>(cache.body<kFormat>(slot, 0) + kLayout.tail_offset) +
+                       (column - kLayout.coded_columns) / 4;
 #pragma unroll
     for (int i = 0; i < 4; ++i) reinterpret_cast<uint2*>(halves)[i] = tail[i];
   } else {
-    const auto run = CodedRun<kFormat>::template load<Vector<kFormat>>(cache.body<kFormat>(slot, 0), cache.scales<kFormat>(slot), column, cache.single_scale());
+    const auto run = CodedRun<kFormat>::template load<Vector<kFormat>>(
+        cache.body<kFormat>(slot, 0), cache.scales<kFormat>(slot), column, cache.single_scale());
     halves[0] = run.decode(0);
     halves[1] = run.decode(1);
   }
@@ -157,14 +173,17 @@ void with_any_format(Format format, Body body) {
 
 void launch_write_rows(const Cache& cache, const SplitRows& rows, const int* slots, cudaStream_t stream) {
   with_any_format(cache.format, [&](auto format) {
-    launch(rows.element == ElementType::kBf16 ? write_rows<format.value, Bf16> : write_rows<format.value, Fp16>,
-           {Place::blocks(rows.count, rows.dim), kThreads, stream}, ordinary(), PagedCache(cache), rows, slots);
+    launch(
+        rows.element == ElementType::kBf16 ? write_rows<format.value, Bf16> : write_rows<format.value, Fp16>,
+        {Place::blocks(rows.count, rows.dim), kThreads, stream}, ordinary(), PagedCache(cache), rows, slots);
   });
 }
 
-void launch_read_rows(const Cache& cache, const int* slots, int count, int dim, void* rows, cudaStream_t stream) {
+void launch_read_rows(const Cache& cache, const int* slots, int count, int dim, void* rows,
+                      cudaStream_t stream) {
   with_any_format(cache.format, [&](auto format) {
-    launch(read_rows<format.value>, {Place::blocks(count, dim), kThreads, stream}, ordinary(), PagedCache(cache), slots, count, dim, static_cast<Bf16*>(rows));
+    launch(read_rows<format.value>, {Place::blocks(count, dim), kThreads, stream}, ordinary(),
+           PagedCache(cache), slots, count, dim, static_cast<Bf16*>(rows));
   });
 }
 

@@ -47,12 +47,16 @@ struct PagedCache : Cache {
   __device__ uint8_t* scales(int slot) const {
     constexpr RowLayout kLayout = layout_of(kFormat);
     if (kLayout.trailer_bytes == 0) return body<kFormat>(slot, 0) + kLayout.scale_offset;
-    return data + int64_t{slot} * slot_bytes + int64_t{page_size - by_page_size.divide(slot).remainder} * kLayout.body_bytes;
+    return data + int64_t{slot} * slot_bytes +
+           int64_t{page_size - by_page_size.divide(slot).remainder} * kLayout.body_bytes;
   }
 };
 
-__device__ inline uint32_t e4m3_to_fp16(uint32_t pair) {
-  const __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3);
+// Widens the low or the high two of four codes.
+__device__ inline uint32_t e4m3_to_fp16(uint32_t codes, bool high = false) {
+  uint16_t pairs[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(codes));  // Free, unlike a shift.
+  const __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(pairs[high], __NV_E4M3);
   return reinterpret_cast<const uint32_t&>(halves);
 }
 
@@ -65,7 +69,8 @@ struct CodedRun {
 
   // `Vector` is the widest type that the row's alignment allows.
   template <class Vector>
-  static __device__ CodedRun load(const uint8_t* body, const uint8_t* scales, unsigned column, float single_scale) {
+  static __device__ CodedRun load(const uint8_t* body, const uint8_t* scales, unsigned column,
+                                  float single_scale) {
     using Word = std::conditional_t<kLayout.code_bits == 4, uint2, Vector>;
     CodedRun run;
 #pragma unroll
@@ -75,8 +80,9 @@ struct CodedRun {
     }
     const unsigned group = column / kLayout.group_columns;
     run.scale_bits = kLayout.scale_type == ScaleType::kOneForAll ? __float_as_uint(single_scale)
-                     : kLayout.scale_type == ScaleType::kF32     ? reinterpret_cast<const uint32_t*>(scales)[group]
-                                                                 : scales[group];
+                     : kLayout.scale_type == ScaleType::kF32
+                         ? reinterpret_cast<const uint32_t*>(scales)[group]
+                         : scales[group];
     return run;
   }
 
@@ -94,7 +100,7 @@ struct CodedRun {
       uint32_t halves;
       float factor = scale();
       if constexpr (kLayout.code_bits == 8) {
-        halves = e4m3_to_fp16(codes[2 * half + i / 2] >> i % 2 * 16);
+        halves = e4m3_to_fp16(codes[2 * half + i / 2], i % 2);
       } else {
         // An e2m1 code in the low end of fp16's exponent is its value times 2 ** -14.
         const uint32_t nibbles = (codes[half] >> 8 * i & 0xff) * 0x1001;
@@ -104,10 +110,6 @@ struct CodedRun {
       const float2 pair = unpack<Fp16>(halves);
       values.word[i] = pack<Bf16>(pair.x * factor, pair.y * factor);
     }
-#ifdef FAST_CODES //TUNE
-    if constexpr (kLayout.code_bits == 8) { const uint32_t s = __byte_perm(__float_as_uint(scale() * 0x1p120f), 0, 0x3232); //TUNE
-      _Pragma("unroll") for (int i = 0; i < 4; ++i) { uint32_t y; asm("prmt.b32 %0, %1, 0, %2;" : "=r"(y) : "r"(codes[2 * half + i / 2]), "r"(i % 2 ? 0xb3a2 : 0x9180)); y = y * 16 & 0x87f087f0; asm("mul.bf16x2 %0, %1, %2;" : "=r"(values.word[i]) : "r"(y), "r"(s)); } } //TUNE
-#endif //TUNE
     return values;
   }
 };

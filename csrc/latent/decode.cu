@@ -33,10 +33,11 @@ bool make_cache_maps(Problem& problem) {
     const int first_byte = bounds[part] * kSlabBytes, count = bounds[part + 1] - bounds[part];
     const int bytes = std::min(count * kSlabBytes, problem.key_bytes - first_byte);
     if (count > 1 && bytes % kSlabBytes != 0) return false;
-    problem.cache_maps[part] = make_tensor_map(cache.data + first_byte, {{bytes / count / 2, 2, kSlabColumns},
-                                                                         {cache.slots, cache.slot_bytes, kAtomRows},
-                                                                         {count, kSlabBytes, count},
-                                                                         {cache.kv_heads, cache.row_bytes, 1}});
+    problem.cache_maps[part] =
+        make_tensor_map(cache.data + first_byte, {{bytes / count / 2, 2, kSlabColumns},
+                                                  {cache.slots, cache.slot_bytes, kAtomRows},
+                                                  {count, kSlabBytes, count},
+                                                  {cache.kv_heads, cache.row_bytes, 1}});
   }
   return true;
 }
@@ -62,6 +63,8 @@ Problem::Problem(const DecodeParams& params)
   portions = reinterpret_cast<Portion*>(partial_headers + lines);
   query_maps[0] = make_query_map(*this, q_nope, nope_dim);
   if (nope_dim < dim) query_maps[1] = make_query_map(*this, q_rope, dim - nope_dim);
+  converts = element != ElementType::kE4m3 &&
+             (keys[0].cache.format != Format::k16Bit || keys[1].cache.format != Format::k16Bit);
   has_cache_maps = make_cache_maps(*this);
 }
 
@@ -73,7 +76,9 @@ int64_t decode_scratch_bytes(int rows, int dim_v, bool fp8_queries) {
 void launch_decode(const DecodeParams& params, cudaStream_t stream) {
   const Problem problem(params);
   if (problem.max_logits != nullptr) {
-    check_cuda(cudaMemsetAsync(problem.max_logits, 0xff, sizeof(float) * problem.batch * problem.heads, stream), "clearing max_logits");
+    check_cuda(
+        cudaMemsetAsync(problem.max_logits, 0xff, sizeof(float) * problem.batch * problem.heads, stream),
+        "clearing max_logits");
   }
   const bool wide = problem.geometry.block_rows == kWideRows;
   if (problem.sparse) return (wide ? launch_cores<true, true> : launch_cores<false, true>)(problem, stream);

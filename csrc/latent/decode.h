@@ -56,17 +56,17 @@ struct DecodeParams {
   KeyParams key_params[2];  // The second is for sparse calls, and may have a table_width of 0.
 
   const float* descale_q;  // Null for 1.
-  const float* sink;  // [heads], or null
+  const float* sink;       // [heads], or null
   float softmax_scale;
   bool causal;
 
   const Cut* cuts;  // Both null without a plan.
   const PlanStamp* stamp;
 
-  void* out;      // [batch, q_len, heads, dim_v]
-  float* lse;     // [batch / tokens, heads, q_len * tokens]
+  void* out;          // [batch, q_len, heads, dim_v]
+  float* lse;         // [batch / tokens, heads, q_len * tokens]
   float* max_logits;  // [batch, heads] for a sparse call, or null
-  void* scratch;  // decode_scratch_bytes
+  void* scratch;      // decode_scratch_bytes
 };
 
 int64_t decode_scratch_bytes(int rows, int dim_v, bool fp8_queries);

@@ -12,8 +12,8 @@ __device__ inline float finish_row(const Problem& problem, int request, const Qu
                                    float log2_sum_exp, bool write_lse) {
   if (write_lse) {
     const auto [caller_request, token] = problem.by_tokens.divide(request);
-    problem.lse[(caller_request * problem.heads + row.head) * problem.q_len * problem.tokens + token + row.token] =
-        log2_sum_exp == -INFINITY ? INFINITY : log2_sum_exp * kLn2;
+    problem.lse[(caller_request * problem.heads + row.head) * problem.q_len * problem.tokens + token +
+                row.token] = log2_sum_exp == -INFINITY ? INFINITY : log2_sum_exp * kLn2;
   }
   return problem.sink == nullptr ? 1.f : sink_factor(__ldg(problem.sink + row.head), log2_sum_exp);
 }
@@ -78,9 +78,9 @@ __device__ inline void store_piece(const Problem& problem, const Piece& piece, c
       const int row = first_row + 8 * half + lane_row();
       const QueryRow query = problem.query_row(block, row);
       rows[half] = problem.has_row(block, row) ? query.index : -1;
-      factors[half] =
-          value_scale * totals[half].normaliser() * finish_row(problem, block.request, query, totals[half].log2_sum_exp(),
-                                                 rows[half] >= 0 && first_slab == 0 && lane_in_row == 0);
+      factors[half] = value_scale * totals[half].normaliser() *
+                      finish_row(problem, block.request, query, totals[half].log2_sum_exp(),
+                                 rows[half] >= 0 && first_slab == 0 && lane_in_row == 0);
     }
     store_rows<typename Shape::Result>(output, factors, rows, staging, into(problem.out));
   } else {

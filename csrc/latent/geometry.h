@@ -12,10 +12,14 @@ constexpr int kWideTileKeys = 48;
 constexpr int kWideRows = 64;
 
 // The wide core fills and frees a stage in two parts. The first has this many slabs.
-constexpr int wide_first_part(int key_slabs, int value_slabs, bool fp8) { return fp8 ? key_slabs - 1 : value_slabs / 2; }
+constexpr int wide_first_part(int key_slabs, int value_slabs, bool fp8) {
+  return fp8 ? key_slabs - 1 : value_slabs / 2;
+}
 
 // Query rows of one block: 16 or 32 for the narrow core, 64 for the wide one.
-inline int block_rows_for(int rows, bool fp8_queries) { return fp8_queries || rows > 32 ? kWideRows : rows > 16 ? 32 : 16; }
+inline int block_rows_for(int rows, bool fp8_queries) {
+  return fp8_queries || rows > 32 ? kWideRows : rows > 16 ? 32 : 16;
+}
 
 struct Geometry {
   int block_rows;

@@ -114,9 +114,11 @@ void launch_shape(const Problem& problem, cudaStream_t stream) {
 template <bool kWide, bool kSparse>
 void launch_cores(const Problem& problem, cudaStream_t stream) {
   const auto launch_dims = [&]<int kDim, int kDimV>() {
-    if (problem.element == ElementType::kBf16) return launch_shape<kWide, RowShape<Bf16, kDim, kDimV, kSparse>>(problem, stream);
+    if (problem.element == ElementType::kBf16)
+      return launch_shape<kWide, RowShape<Bf16, kDim, kDimV, kSparse>>(problem, stream);
     if constexpr (kWide && !kSparse) {
-      if (problem.element == ElementType::kE4m3) return launch_shape<true, RowShape<Fp16, kDim, kDimV, false, true>>(problem, stream);
+      if (problem.element == ElementType::kE4m3)
+        return launch_shape<true, RowShape<Fp16, kDim, kDimV, false, true>>(problem, stream);
     }
 #ifdef JAX_MLA_ONE_SHAPE
     throw std::invalid_argument("this build has no kernels for float16");
@@ -125,10 +127,8 @@ void launch_cores(const Problem& problem, cudaStream_t stream) {
 #endif
   };
   if (problem.dim == 576) return launch_dims.template operator()<576, 512>();
-#if !defined(JAX_MLA_ONE_SHAPE) || defined(WITH_512) //TUNE
-  if (problem.dim == 512) return launch_dims.template operator()<512, 512>();
-#endif //TUNE
 #ifndef JAX_MLA_ONE_SHAPE
+  if (problem.dim == 512) return launch_dims.template operator()<512, 512>();
   if (problem.dim <= 320) return launch_dims.template operator()<320, 256>();
 #endif
   throw std::invalid_argument("this build has no decode kernel with a dim of " + std::to_string(problem.dim));

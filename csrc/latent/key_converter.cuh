@@ -38,7 +38,13 @@ struct KeyConverter {
     constexpr int kTileGroups = Core::kTileKeys / kAtomRows / kGroupStep;
     const int first_group = kPaired ? 2 * warp + problem.rank() : warp;
     const float single_scale = kIsPlain ? keys.cache.single_scale() : 0.f;
-    Source<Core::kSparse> source(keys, request, stretch, first_group * kAtomRows + lane_index() % kAtomRows);
+    // One lookup covers four groups. Loads return in order, so each one waits for the rows asked for before
+    // it.
+    constexpr int kAtOnce = kWarpThreads / kAtomRows;
+    Source<Core::kSparse> source(
+        keys, request, stretch,
+        (first_group + lane_index() / kAtomRows * kGroupStep) * kAtomRows + lane_index() % kAtomRows);
+    int slots = 0;
     const int groups = warp_uniform(stretch.tiles) * kTileGroups;
 
 #pragma unroll 1
@@ -46,26 +52,32 @@ struct KeyConverter {
       auto& raw = shared.raw.bytes[warp][static_cast<unsigned>(step + kDepth) % kDepth];
       if (step >= 0) {
         const int in_tile = static_cast<unsigned>(step) % kTileGroups;
-        if (in_tile == 0) producer.await_all();
+        if (in_tile == 0) producer.await(0);
         wait_for_copy_groups<kDepth - 1>();
         __syncwarp();
         const int group = first_group + in_tile * kGroupStep;
-        convert<kPaired>(raw[lane_index() % kAtomRows], shared.stage(producer.cursor.stage) + group * Ring::kGroupBytes, single_scale);
-        if (in_tile == kTileGroups - 1) publish<kPaired>();
+        const SharedAddress rows = shared.stage(producer.cursor.stage) + group * Ring::kGroupBytes;
+        convert<kPaired>(raw[lane_index() % kAtomRows], rows, single_scale);
+        if (!kPaired && in_tile == kTileGroups - 1) publish();
         __syncwarp();
       }
-      if (step + kDepth < groups) fetch(shared_address(raw), source.next(kGroupStep * kAtomRows));
+      if (const unsigned ahead = step + kDepth; ahead < groups) {
+        if (ahead % kAtOnce == 0) slots = source.next(kAtOnce * kGroupStep * kAtomRows);
+        fetch(shared_address(raw), slots, ahead % kAtOnce * kAtomRows);
+      }
       commit_copy_group();
     }
   }
 
-  // Lane r holds the slot of row r. A row without one becomes zeros, scales included.
-  __device__ void fetch(SharedAddress raw, int slot) const {
-    const int chunk = lane_index() % kSlabChunks;
+  // Lane `first_lane + r` holds the slot of row r. A row without one becomes zeros, scales included.
+  __device__ void fetch(SharedAddress raw, int slots, int first_lane) const {
 #pragma unroll
     for (int pass = 0; pass < 2; ++pass) {
       const int row = 4 * pass + lane_index() / kSlabChunks;
-      const int row_slot = __shfl_sync(kAllLanes, slot, row);
+      const int row_slot = __shfl_sync(kAllLanes, slots, first_lane + row);
+      // Every other row starts halfway through a sector. Unless lanes pair up on sectors, each is read twice.
+      constexpr bool kStraddles = kBodyBytes % 32 != 0;
+      const int chunk = lane_index() % kSlabChunks - (kStraddles ? row_slot & 1 : 0);
       const uint8_t* source = keys.cache.body<kFormat>(max(row_slot, 0), kv_head) + chunk * kChunkBytes;
       const SharedAddress target = raw + row * kLargestPackedRow + chunk * kChunkBytes;
       const auto for_chunks = [&](auto copy) {
@@ -73,7 +85,8 @@ struct KeyConverter {
         for (int offset = 0; offset < kBodyBytes; offset += kSlabBytes) {
           const bool is_last = offset + kSlabBytes >= kBodyBytes;
           const bool in_row = !is_last || !kIsPlain || offset + chunk * kChunkBytes < problem.dim;
-          if (!is_last || offset + chunk * kChunkBytes < kBodyBytes) copy(offset, row_slot >= 0 && in_row);
+          if ((offset > 0 || chunk >= 0) && (!is_last || offset + chunk * kChunkBytes < kBodyBytes))
+            copy(offset, row_slot >= 0 && in_row);
         }
       };
       if (kLayout.trailer_bytes > 0 && keys.cache.page_size % 2 == 1) [[unlikely]] {
@@ -83,19 +96,21 @@ struct KeyConverter {
           copy_bytes_async<8>(target + offset + 8, source + offset + 8, valid);
         });
       } else {
-        for_chunks([&](int offset, bool valid) { copy_chunk_async(target + offset, source + offset, valid); });
+        for_chunks(
+            [&](int offset, bool valid) { copy_chunk_async(target + offset, source + offset, valid); });
       }
     }
     if constexpr (kLayout.trailer_bytes > 0) {
-      if (lane_index() < kAtomRows) {
-        copy_bytes_async<kLayout.trailer_bytes>(raw + lane_index() * kLargestPackedRow + kBodyBytes, keys.cache.scales<kFormat>(max(slot, 0)), slot >= 0);
+      if (const unsigned row = lane_index() - first_lane; row < kAtomRows) {
+        copy_bytes_async<kLayout.trailer_bytes>(raw + row * kLargestPackedRow + kBodyBytes,
+                                                keys.cache.scales<kFormat>(max(slots, 0)), slots >= 0);
       }
     }
   }
 
   // A lane takes 16 columns of each slab of one row.
   template <bool kPaired>
-  __device__ void convert(const uint8_t* row, SharedAddress group, float single_scale) const {
+  __device__ void convert(const uint8_t* row, SharedAddress group, float single_scale) {
     const int quarter = lane_index() / kAtomRows;
     const SharedAddress own[2] = {group + swizzled_offset(lane_index() % kAtomRows, 2 * quarter),
                                   group + swizzled_offset(lane_index() % kAtomRows, 2 * quarter + 1)};
@@ -107,21 +122,26 @@ struct KeyConverter {
         for (uint32_t& word : values.word) word = pack<Fp16>(unpack<Bf16>(word).x, unpack<Bf16>(word).y);
       }
       store_shared(own[half] + slab * kAtomBytes, values.word);
-      if constexpr (kPaired) {
-        store_to_twin(own[half] + to_twin + slab * kAtomBytes, values.word, producer.full(0).address() + to_twin);
+      // The core overwrites this slab with weights, maybe before a copy from it would have finished.
+      if (kPaired && slab >= Core::kValueSlabs) {
+        store_to_twin(own[half] + to_twin + slab * kAtomBytes, values.word,
+                      producer.full(1).address() + to_twin);
       }
     };
     const auto load = [&](int slab) {
-      return Run::template load<uint4>(row, row + kLayout.scale_offset, slab * kSlabColumns + quarter * kRunColumns, single_scale);
+      return Run::template load<uint4>(row, row + kLayout.scale_offset,
+                                       slab * kSlabColumns + quarter * kRunColumns, single_scale);
     };
 
     Run next = load(0);
 #pragma unroll
     for (int slab = 0; slab < kCodedSlabs; ++slab) {
       const Run run = next;
+      if (Ring::kParts == 2 && slab == Core::part_begin(1)) producer.await(1);
       if (slab + 1 < kCodedSlabs) next = load(slab + 1);
       store(slab, 0, run.decode(0));
       store(slab, 1, run.decode(1));
+      if (kPaired && slab + 1 == Core::part_begin(1)) send(group, to_twin, 0);
     }
     if constexpr (kCodedSlabs < Core::kKeySlabs) {
       const Fragment* tail = reinterpret_cast<const Fragment*>(row + kLayout.tail_offset) + 2 * quarter;
@@ -129,17 +149,28 @@ struct KeyConverter {
       store(kCodedSlabs, 0, halves[0]);
       store(kCodedSlabs, 1, halves[1]);
     }
+    if constexpr (kPaired) {
+      send(group, to_twin, 1);
+      producer.cursor.advance();
+    }
   }
 
-  template <bool kPaired>
-  __device__ void publish() {
-    if constexpr (Core::kMayPair) fence_async_proxy();
-    if constexpr (Ring::kParts == 2) producer.publish(1);
-    if constexpr (kPaired) {
-      if (elect_one()) producer.full(0).arrive_expecting(Core::kKeySlabs * kAtomBytes);
-    } else {
-      producer.publish(0);
+  __device__ void send(SharedAddress group, SharedAddress to_twin, int part) const {
+    const int first = Core::part_begin(part), end = Core::part_begin(part + 1);
+    const SharedAddress source = group + first * kAtomBytes;
+    fence_async_proxy();
+    __syncwarp();
+    if (elect_one()) {
+      copy_to_twin(source + to_twin, source, (min(end, Core::kValueSlabs) - first) * kAtomBytes,
+                   producer.full(part).address() + to_twin);
+      producer.full(part).arrive_expecting((end - first) * kAtomBytes);
     }
+  }
+
+  __device__ void publish() {
+    if constexpr (Core::kMayPair) fence_async_proxy();  // The wide core reads through that proxy.
+#pragma unroll
+    for (int part = 0; part < Ring::kParts; ++part) producer.publish(part);
     producer.cursor.advance();
   }
 };

@@ -24,13 +24,16 @@ struct KeyCopier {
     const int lane = lane_index();
     Source<Core::kSparse> source(keys, request, stretch, warp * kKeys + lane % kKeys);
 #pragma unroll 1
-    for (int tiles_left = warp_uniform(stretch.tiles); tiles_left > 0; --tiles_left, producer.cursor.advance()) {
+    for (int tiles_left = warp_uniform(stretch.tiles); tiles_left > 0;
+         --tiles_left, producer.cursor.advance()) {
       const int slot = source.next(Core::kTileKeys);
       const SharedAddress rows = shared.stage(producer.cursor.stage) + warp * kGroups * Ring::kGroupBytes;
       if constexpr (!Core::kSparse) {
-        const int runs[2] = {__shfl_sync(kAllLanes, slot, 0), __shfl_sync(kAllLanes, slot, kKeys - kAtomRows)};
+        const int runs[2] = {__shfl_sync(kAllLanes, slot, 0),
+                             __shfl_sync(kAllLanes, slot, kKeys - kAtomRows)};
         const int own_run = lane & kAtomRows ? runs[1] : runs[0];
-        if (__all_sync(kAllLanes, problem.has_cache_maps & (own_run >= 0) & (slot == own_run + lane % kAtomRows))) [[likely]] {
+        if (__all_sync(kAllLanes, problem.has_cache_maps & (own_run >= 0) &
+                                      (slot == own_run + lane % kAtomRows))) [[likely]] {
           if (Core::kMayPair && problem.geometry.cluster_blocks == 2) {
             copy_run_to_pair(rows + problem.rank() * Ring::kGroupBytes, problem.rank() ? runs[1] : runs[0]);
           } else {
@@ -55,8 +58,9 @@ struct KeyCopier {
       if (elect_one()) {
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
-          copy_box(rows + Core::part_begin(part) * kAtomBytes + group * Ring::kGroupBytes, problem.cache_maps[part],
-                   {0, runs[group], 0, kv_head}, producer.full(part), problem.cache_policy);
+          copy_box(rows + Core::part_begin(part) * kAtomBytes + group * Ring::kGroupBytes,
+                   problem.cache_maps[part], {0, runs[group], 0, kv_head}, producer.full(part),
+                   problem.cache_policy);
         }
         producer.full(part).arrive_expecting(part_bytes(part));
       }
@@ -70,13 +74,15 @@ struct KeyCopier {
     // Single blocks saturate memory as it is, and only lose from deeper queues.
     if (!Core::kFp8 && elect_one()) {
 #pragma unroll
-      for (int part = 0; part < Ring::kParts; ++part) prefetch_box(problem.cache_maps[part], at, problem.cache_policy);
+      for (int part = 0; part < Ring::kParts; ++part)
+        prefetch_box(problem.cache_maps[part], at, problem.cache_policy);
     }
 #pragma unroll
     for (int part = 0; part < Ring::kParts; ++part) {
       producer.await(part);
       if (elect_one()) {
-        copy_box_to_pair(rows + Core::part_begin(part) * kAtomBytes, problem.cache_maps[part], at, producer.full(part), problem.cache_policy);
+        copy_box_to_pair(rows + Core::part_begin(part) * kAtomBytes, problem.cache_maps[part], at,
+                         producer.full(part), problem.cache_policy);
         producer.full(part).arrive_expecting(part_bytes(part));
       }
     }
@@ -89,18 +95,22 @@ struct KeyCopier {
     const int own_row = lane_index() / kSlabChunks, chunk = lane_index() % kSlabChunks;
     int slots[kPasses];
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) slots[pass] = __shfl_sync(kAllLanes, slot, pass * kPassRows + own_row);
+    for (int pass = 0; pass < kPasses; ++pass)
+      slots[pass] = __shfl_sync(kAllLanes, slot, pass * kPassRows + own_row);
 #pragma unroll
     for (int part = 0; part < Ring::kParts; ++part) {
       producer.await(part);
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         const uint8_t* source = keys.cache.body<Format::k16Bit>(slots[pass], kv_head) + chunk * kChunkBytes;
-        const SharedAddress target = rows + swizzled_offset(pass * kPassRows + own_row, chunk, Ring::kGroupBytes);
+        const SharedAddress target =
+            rows + swizzled_offset(pass * kPassRows + own_row, chunk, Ring::kGroupBytes);
 #pragma unroll
         for (int slab = Core::part_begin(part); slab < Core::part_begin(part + 1); ++slab) {
-          const bool in_row = slab + 1 < Core::kKeySlabs || slab * kSlabBytes + chunk * kChunkBytes < problem.key_bytes;
-          copy_chunk_async(target + slab * kAtomBytes, source + slab * kSlabBytes, slots[pass] >= 0 && in_row);
+          const bool in_row =
+              slab + 1 < Core::kKeySlabs || slab * kSlabBytes + chunk * kChunkBytes < problem.key_bytes;
+          copy_chunk_async(target + slab * kAtomBytes, source + slab * kSlabBytes,
+                           slots[pass] >= 0 && in_row);
         }
       }
       producer.full(part).track_async_copies();

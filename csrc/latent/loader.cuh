@@ -8,7 +8,8 @@
 namespace jax_mla::latent {
 
 template <class Core>
-__device__ inline void run_loader(const Problem& problem, typename Core::Shared& shared, const Share& share, int warp) {
+__device__ inline void run_loader(const Problem& problem, typename Core::Shared& shared, const Share& share,
+                                  int warp) {
   if (warp > Core::kKeyWarps) return;
   if (warp == Core::kKeyWarps) return QueryLoader<Core>(problem, shared).run(share);
 
@@ -24,7 +25,8 @@ __device__ inline void run_loader(const Problem& problem, typename Core::Shared&
         KeyCopier<Core>{problem, keys, shared, producer, warp, block.kv_head}.run(block.request, stretch);
       } else if constexpr (!Core::kFp8) {
         with_format<Core::kDim>(keys.cache.format, [&](auto format) {
-          KeyConverter<Core, format.value>{problem, keys, shared, producer, warp, block.kv_head}.run(block.request, stretch);
+          KeyConverter<Core, format.value>{problem, keys, shared, producer, warp, block.kv_head}.run(
+              block.request, stretch);
         });
       }
     }

@@ -11,9 +11,6 @@
 
 namespace jax_mla::latent {
 
-#ifndef NDEPTH //TUNE
-#define NDEPTH 3 //TUNE
-#endif //TUNE
 template <class Shape>
 struct NarrowLayout {
   static constexpr int kTileKeys = kNarrowTileKeys;
@@ -48,7 +45,7 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
     // Two copies, because a fast warp writes the next tile's scores while a slow one still reads.
     float4 score_parts[2][kTeams][2][kKeyGroups][kWarpThreads];
     StagingAtom staging[kMathWarps];
-    RawRows<NarrowLayout<Shape>::kKeyWarps, NDEPTH> raw;
+    RawRows<NarrowLayout<Shape>::kKeyWarps, 3> raw;
     Ring ring;
     // For the merge that follows. Kept here, since there is no register to spare.
     Portion portions[kPartialsPerBlock];
@@ -124,7 +121,8 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
           }
           const int key = piece.first_key + tile * kTileKeys;
           if constexpr (Shape::kSparse) {
-            if (present != Ring::kAllPresent) [[unlikely]] mask_absent(scores, present);
+            if (present != Ring::kAllPresent) [[unlikely]]
+              mask_absent(scores, present);
             if (member == 0) largest.update(problem, scores);
           } else if (!piece.seen_by_all.covers(key, kTileKeys)) [[unlikely]] {
             mask_scores(scores, problem, piece, first_row, key);

@@ -33,13 +33,15 @@ struct Share {
     constexpr int kTileKeys = Core::kTileKeys;
     const int length = problem.length<Core::kSparse>(0, request).value;
     const int second_length = Core::kSparse ? problem.length<true>(1, request).value : 0;
-    const int boundary = ceil_div<unsigned>(length, kTileKeys), all = boundary + ceil_div<unsigned>(second_length, kTileKeys);
+    const int boundary = ceil_div<unsigned>(length, kTileKeys),
+              all = boundary + ceil_div<unsigned>(second_length, kTileKeys);
     const int first = first_tile(piece), last = cuts_short(piece) ? min(end.tile, all) : all;
     if (cache == 1) {
       const int skipped = max(first - boundary, 0);
       return {skipped * kTileKeys, max(last - boundary - skipped, 0), second_length};
     }
-    return {first * kTileKeys, last > first ? max(min(last, boundary) - first, 0) : 1, last > first ? length : 0};
+    return {first * kTileKeys, last > first ? max(min(last, boundary) - first, 0) : 1,
+            last > first ? length : 0};
   }
 };
 
@@ -60,7 +62,8 @@ __device__ inline Interval keys_of_row(const Problem& problem, const Piece& piec
 }
 
 template <class Core>
-__device__ inline Piece make_piece(const Problem& problem, const Share& share, int index, const RowBlock& block) {
+__device__ inline Piece make_piece(const Problem& problem, const Share& share, int index,
+                                   const RowBlock& block) {
   const Stretch stretch = share.stretch<Core>(problem, index, block.request, 0);
   Piece piece = {block, stretch.length, stretch.first_key, stretch.tiles};
   piece.seen_by_all = keys_of_row(problem, piece, 0);

@@ -9,7 +9,8 @@ constexpr int kThreads = 512;
 template <int kTileKeys>
 __global__ void __launch_bounds__(kThreads) plan_kernel(const PlanParams params, const Geometry geometry) {
   __shared__ PlanScratch<kThreads> scratch;
-  const Cut cut = make_cut([&](int request) { return dense_tiles<kTileKeys>(params.lengths, request); }, params.batch, geometry, scratch);
+  const Cut cut = make_cut([&](int request) { return dense_tiles<kTileKeys>(params.lengths, request); },
+                           params.batch, geometry, scratch);
   if (threadIdx.x < kPlanCuts) params.cuts[threadIdx.x] = cut;
   if (threadIdx.x == 0) *params.stamp = {geometry.workers, kTileKeys};
 }

@@ -91,12 +91,14 @@ __device__ inline bool operator<=(Cut a, Cut b) {
 // Any ascending cuts from the first unit to the last give the right result, since a unit's last piece runs
 // to its true length. A stored plan that is anything else is replaced by a fresh one.
 template <class Core>
-__device__ inline bool adopt_or_make_plan(const Problem& problem, Cut* cuts, PlanScratch<Core::kThreads>& scratch) {
+__device__ inline bool adopt_or_make_plan(const Problem& problem, Cut* cuts,
+                                          PlanScratch<Core::kThreads>& scratch) {
   constexpr int kTileKeys = Core::kTileKeys;
   const Geometry& geometry = problem.geometry;
   const auto tiles_of = [&](int request) -> int {
     if constexpr (!Core::kSparse) return dense_tiles<kTileKeys>(problem.keys[0].lengths, request);
-    return ceil_div<unsigned>(problem.length<true>(0, request).value, kTileKeys) + ceil_div<unsigned>(problem.length<true>(1, request).value, kTileKeys);
+    return ceil_div<unsigned>(problem.length<true>(0, request).value, kTileKeys) +
+           ceil_div<unsigned>(problem.length<true>(1, request).value, kTileKeys);
   };
   const int thread = threadIdx.x;
   Cut cut;

@@ -49,7 +49,10 @@ struct Keys {
   int capacity;  // The keys that the table has room for.
 
   Keys(const KeyParams& params, bool sparse)
-      : cache(params.cache), table(params.table), lengths(params.lengths), table_width(params.table_width),
+      : cache(params.cache),
+        table(params.table),
+        lengths(params.lengths),
+        table_width(params.table_width),
         capacity(sparse ? table_width : table_width * cache.page_size) {}
 };
 
@@ -60,11 +63,12 @@ struct Length {
 
 struct Problem : DecodeParams {
   Geometry geometry;
-  int rows;         // Per request and kv head.
+  int rows;  // Per request and kv head.
   int key_bytes, nope_slabs;
   Divisor by_batch, by_row_groups, by_group_heads, by_tokens;
   Keys keys[2];
 
+  bool converts;  // Whether any keys go through a KeyConverter.
   bool has_cache_maps;
   CachePolicy cache_policy;
 
@@ -86,7 +90,8 @@ struct Problem : DecodeParams {
   __device__ Length length(int cache, int request) const {
     const Keys& own = keys[cache];
     if constexpr (kSparse) {
-      const int given = own.lengths == nullptr ? own.capacity : __ldg(own.lengths + by_tokens.divide(request).quotient);
+      const int given =
+          own.lengths == nullptr ? own.capacity : __ldg(own.lengths + by_tokens.divide(request).quotient);
       return {min(max(given, 0), own.capacity), given < 0};
     }
     const int given = __ldg(own.lengths + request);

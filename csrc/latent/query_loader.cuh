@@ -28,7 +28,8 @@ class QueryLoader {
       producer.cursor.advance();
 #pragma unroll 1
       for (int cache = 0; cache < 1 + Core::kSparse; ++cache) {
-        check_keys(problem.keys[cache], block.request, share.stretch<Core>(problem, index, block.request, cache), piece);
+        check_keys(problem.keys[cache], block.request,
+                   share.stretch<Core>(problem, index, block.request, cache), piece);
       }
     }
   }
@@ -41,7 +42,8 @@ class QueryLoader {
       for (int slab = begin; slab < end; ++slab) {
         const bool in_rope = slab >= problem.nope_slabs;
         copy(slab, problem.query_maps[in_rope],
-             int4{(slab - (in_rope ? problem.nope_slabs : 0)) * kSlabColumns, block.first_row, block.kv_head, block.request});
+             int4{(slab - (in_rope ? problem.nope_slabs : 0)) * kSlabColumns, block.first_row, block.kv_head,
+                  block.request});
       }
     };
     const auto copy = [&](int slab, const CUtensorMap& map, int4 at) {
@@ -50,7 +52,8 @@ class QueryLoader {
     for_slabs(0, Core::kRegisterSlabs, copy);
     if constexpr (Core::kRegisterSlabs < Core::kKeySlabs) {
       if (piece > 0) {
-        for_slabs(Core::kRegisterSlabs, Core::kKeySlabs, [](int, const CUtensorMap& map, int4 at) { prefetch_box(map, at); });
+        for_slabs(Core::kRegisterSlabs, Core::kKeySlabs,
+                  [](int, const CUtensorMap& map, int4 at) { prefetch_box(map, at); });
         shared.resident_free.wait(~piece & 1);
       }
       for_slabs(Core::kRegisterSlabs, Core::kKeySlabs, copy);
@@ -59,19 +62,22 @@ class QueryLoader {
 
   __device__ void check_keys(const Keys& keys, int request, const Stretch& stretch, Piece& piece) {
     const int lane = lane_index();
-    Source<Core::kSparse> low(keys, request, stretch, lane), high(keys, request, stretch, min(kWarpThreads + lane, kTileKeys - 1));
+    Source<Core::kSparse> low(keys, request, stretch, lane),
+        high(keys, request, stretch, min(kWarpThreads + lane, kTileKeys - 1));
     if constexpr (Core::kSparse) {
       // The key warps look only one tile ahead, which does not cover a read from memory.
       const int* entries = keys.table + int64_t{request} * keys.table_width + stretch.first_key;
       const int count = min(stretch.tiles * kTileKeys, stretch.length - stretch.first_key);
 #pragma unroll 1
-      for (int entry = lane * 32; entry < min(count, 4096); entry += 32 * kWarpThreads) prefetch_line(entries + entry);
+      for (int entry = lane * 32; entry < min(count, 4096); entry += 32 * kWarpThreads)
+        prefetch_line(entries + entry);
     }
 #pragma unroll 1
     for (int tiles_left = warp_uniform(stretch.tiles); tiles_left > 0; --tiles_left) {
       const int slots[2] = {low.next(kTileKeys), kTileKeys > kWarpThreads ? high.next(kTileKeys) : kNoSlot};
       if constexpr (Core::kSparse) {
-        const uint64_t present = __ballot_sync(kAllLanes, slots[0] >= 0) | uint64_t{__ballot_sync(kAllLanes, slots[1] >= 0)} << 32;
+        const uint64_t present =
+            __ballot_sync(kAllLanes, slots[0] >= 0) | uint64_t{__ballot_sync(kAllLanes, slots[1] >= 0)} << 32;
         producer.await(0);
         shared.ring.present[producer.cursor.stage] = present & Core::Ring::kAllPresent;
       } else if (slots[0] == kInvalidSlot || slots[1] == kInvalidSlot) {

@@ -16,7 +16,10 @@ template <bool kSparse>
 class Source {
  public:
   __device__ Source(const Keys& keys, int request, const Stretch& stretch, int first)
-      : keys(keys), entries(keys.table + int64_t{request} * keys.table_width), length(stretch.length), key(stretch.first_key + first) {
+      : keys(keys),
+        entries(keys.table + int64_t{request} * keys.table_width),
+        length(stretch.length),
+        key(stretch.first_key + first) {
     fetch();
   }
 
@@ -24,7 +27,8 @@ class Source {
   __device__ int next(int step) {
     const PagedCache& cache = keys.cache;
     const int found = kSparse ? (static_cast<unsigned>(entry) < cache.slots ? entry : kNoSlot)
-                              : (static_cast<unsigned>(entry) < cache.pages ? entry * cache.page_size + offset : kInvalidSlot);
+                              : (static_cast<unsigned>(entry) < cache.pages ? entry * cache.page_size + offset
+                                                                            : kInvalidSlot);
     const int slot = key < length ? found : kNoSlot;
     key += step;
     fetch();

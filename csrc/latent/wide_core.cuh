@@ -23,7 +23,9 @@ struct WideLayout {
   // Halves of the values are freed and refilled separately, which hides a third of a copy's latency.
   static constexpr int kParts = 2;
   static constexpr __device__ int part_begin(int part) {
-    return part == 0 ? 0 : part == 1 ? wide_first_part(Shape::kKeySlabs, Shape::kValueSlabs, Shape::kFp8) : Shape::kKeySlabs;
+    return part == 0   ? 0
+           : part == 1 ? wide_first_part(Shape::kKeySlabs, Shape::kValueSlabs, Shape::kFp8)
+                       : Shape::kKeySlabs;
   }
 };
 
@@ -72,11 +74,14 @@ struct WideCore : Shape, WideLayout<Shape> {
       if (slab < kRegisterSlabs) return stage(index) + slab * kRows * kSlabBytes;
       return shared_address(resident_queries[slab - kRegisterSlabs]);
     }
-    __device__ auto& totals_of(unsigned piece, int row_pair) { return totals[piece % ((kStages + 1) / 2)][row_pair]; }
+    __device__ auto& totals_of(unsigned piece, int row_pair) {
+      return totals[piece % ((kStages + 1) / 2)][row_pair];
+    }
   };
 
   static __device__ void run(const Problem& problem, Shared& shared, const Share& share) {
-    constexpr int kEven = even_registers(kThreads), kValue = 160, kScore = 152, kLoad = 40;
+    constexpr int kEven = even_registers(kThreads), kValue = kFp8 ? 168 : 160, kScore = kFp8 ? 136 : 152,
+                  kLoad = 40;
     const int warp = warp_index();
     if (warp < kValueWarps) {
       resize_registers<kEven, kValue>();
@@ -94,7 +99,12 @@ struct WideCore : Shape, WideLayout<Shape> {
   static constexpr int kScoreBarrier = 1, kFirstValueBarrier = 2;
 
   using Key = std::conditional_t<kFp8, E4m3, Element>;
-  using Queries = Fragment[kRegisterSlabs][4];
+  // FP8 queries all fit the registers, and their resident slabs are only on the way there.
+  static constexpr int kHeldSlabs = kFp8 ? kKeySlabs : kRegisterSlabs;
+  using Queries = Fragment[kHeldSlabs][4];
+  static constexpr __device__ int steps_in(int slab) {
+    return std::min(4, (Shape::kKeyBytes - slab * kSlabBytes) / 32);
+  }
   using Scores = float[kTileKeys / 2];
   using Weights = Fragment[kKeySteps];
 
@@ -104,7 +114,8 @@ struct WideCore : Shape, WideLayout<Shape> {
     Ring& ring = shared.ring;
     typename Ring::Cursor cursor;
     for (int index = 0; index < pieces; ++index) {
-      ring.full[cursor.stage][0].wait(cursor.phase);
+      // Only the first part has data, but no part may be released before every loader has passed it.
+      for (const Barrier& barrier : ring.full[cursor.stage]) barrier.wait(cursor.phase);
       Queries queries;
       take_queries(queries, problem, shared, cursor.stage, warp);
       int previous_stage = cursor.stage;
@@ -122,7 +133,14 @@ struct WideCore : Shape, WideLayout<Shape> {
       // product then fills the tensor cores during that tile's softmax, instead of competing with its scores.
       bool owes_signal = false, landed = false;
       for (int key = first_key; key < end_key; key += kTileKeys) {
-        if (!landed) ring.full[cursor.stage][0].wait(cursor.phase);
+        if (!landed) {
+          // A converter cannot start on a stage before it is free, so holding one back would only stall it.
+          if (problem.converts) {
+            shared.weights_ready[previous_stage].arrive_if(owes_signal);
+            owes_signal = false;
+          }
+          ring.full[cursor.stage][0].wait(cursor.phase);
+        }
 
         const uint64_t present = Shape::kSparse ? ring.present[cursor.stage] : 0;
         Scores scores;
@@ -139,22 +157,24 @@ struct WideCore : Shape, WideLayout<Shape> {
           }
           if (slab == kKeySlabs - 2) shared.weights_ready[previous_stage].arrive_if(owes_signal);
 #pragma unroll
-          for (int step = 0; step < min(4, (Shape::kKeyBytes - slab * kSlabBytes) / 32); ++step) {
+          for (int step = 0; step < steps_in(slab); ++step) {
             const auto right = keys + (slab * kAtomBytes + 32 * step);
-            if (slab < kRegisterSlabs) {
+            if (slab < kHeldSlabs) {
               wgmma<Key>(scores, queries[slab][step], right, slab + step > 0);
             } else {
               wgmma<Key>(scores, resident + ((slab - kRegisterSlabs) * kRows * kSlabBytes + 32 * step),
-                             right);
+                         right);
             }
           }
         }
         wgmma_commit();
-        const bool needs_mask = Shape::kSparse ? present != Ring::kAllPresent : !seen_by_all.covers(key, kTileKeys);
+        const bool needs_mask =
+            Shape::kSparse ? present != Ring::kAllPresent : !seen_by_all.covers(key, kTileKeys);
         wgmma_wait(scores);
 
         if (needs_mask) [[unlikely]] {
-          Shape::kSparse ? mask_absent(scores, ring.present[cursor.stage]) : mask_scores(scores, problem, piece, 16 * warp, key);
+          Shape::kSparse ? mask_absent(scores, ring.present[cursor.stage])
+                         : mask_scores(scores, problem, piece, 16 * warp, key);
         }
         if constexpr (Shape::kSparse) largest.update(problem, scores);
         previous_stage = cursor.stage;
@@ -180,12 +200,13 @@ struct WideCore : Shape, WideLayout<Shape> {
     }
   }
 
-  static __device__ void take_queries(Queries& queries, const Problem& problem, Shared& shared, int stage, int warp) {
+  static __device__ void take_queries(Queries& queries, const Problem& problem, Shared& shared, int stage,
+                                      int warp) {
     const int lane = lane_index();
 #pragma unroll
-    for (int slab = 0; slab < kRegisterSlabs; ++slab) {
+    for (int slab = 0; slab < kHeldSlabs; ++slab) {
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
+      for (int step = 0; step < steps_in(slab); ++step) {
         queries[slab][step] =
             load_matrices(shared.query_slab(stage, slab) + fragment_offset(16 * warp, step));
       }
@@ -215,7 +236,8 @@ struct WideCore : Shape, WideLayout<Shape> {
     constexpr int kOwnColumns = kOwnSlabs * kSlabColumns;
     constexpr int kSlabStride = kFp8 ? kTileKeys * kSlabBytes : kAtomBytes;
     constexpr int kGroupStride = kFp8 ? kAtomBytes : Ring::kGroupBytes;
-    const int lane = lane_index();
+    // Passed through a shuffle, or ptxas reads the special register again in every tile.
+    const int lane = __shfl_sync(kAllLanes, lane_index(), lane_index());
     const int row_pair = warp % 4 * 8 + lane_row();
     const int first_slab = warp / 4 * kOwnSlabs;
     typename Ring::Cursor cursor;
@@ -226,27 +248,32 @@ struct WideCore : Shape, WideLayout<Shape> {
       RowTotal totals[2];
       for (int tile = 0, tiles = 1; tile < tiles; ++tile, cursor.advance()) {
         const SharedAddress stage = shared.stage(cursor.stage);
-        if constexpr (kFp8) widen_values(shared, cursor, warp);
+        if constexpr (kFp8) widen_values(shared, cursor, warp, lane);
         shared.weights_ready[cursor.stage].wait(cursor.phase);
         const float2 rescale = shared.rescale[cursor.stage][row_pair];
         tiles = piece.tiles;
         fence_async_proxy();  // For the weights, and for gathered rows.
         if (tile > 0) rescale_rows(output, rescale);
-        const Operand<Major::K> weights(stage + kWeightSlab * kAtomBytes, Ring::kGroupBytes, kAtomRows * kChunkBytes, false);
-        const auto values = summed_over_rows((kFp8 ? shared_address(&shared.raw) : stage) + first_slab * kSlabStride, kSlabStride, kGroupStride);
+        const Operand<Major::K> weights(stage + kWeightSlab * kAtomBytes, Ring::kGroupBytes,
+                                        kAtomRows * kChunkBytes, false);
+        const auto values =
+            summed_over_rows((kFp8 ? shared_address(&shared.raw) : stage) + first_slab * kSlabStride,
+                             kSlabStride, kGroupStride);
         wgmma_begin(output);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
 #pragma unroll
           for (int step = 0; step < kKeySteps; ++step) {
-            wgmma<Element>(columns<kOwnColumns>(output, half * kOwnColumns), weights + 2 * step * Ring::kGroupBytes,
+            wgmma<Element>(columns<kOwnColumns>(output, half * kOwnColumns),
+                           weights + 2 * step * Ring::kGroupBytes,
                            values + (2 * step * kGroupStride + half * kValueSlabs / 2 * kSlabStride));
           }
           wgmma_commit();
         }
         tiles = warp_uniform(tiles);
         // Read while the last stage is still held: once it is free, later pieces can overwrite them.
-        if (tile + 1 == tiles) [[unlikely]] memcpy(totals, shared.totals_of(index, row_pair), sizeof(totals));
+        if (tile + 1 == tiles) [[unlikely]]
+          memcpy(totals, shared.totals_of(index, row_pair), sizeof(totals));
         const bool releases = lane < problem.geometry.cluster_blocks;
         cute::warpgroup_wait<1>();
         shared.ring.empty[cursor.stage][0].arrive_in_block_if(lane, releases);
@@ -257,29 +284,33 @@ struct WideCore : Shape, WideLayout<Shape> {
     }
   }
 
-  // Hopper's FP8 products keep only 14 bits of a running sum, which is too few over thousands of keys. So only
-  // the scores use them. A warpgroup widens the slabs that it will multiply, a warp 16 columns of each.
-  static __device__ void widen_values(Shared& shared, const typename Ring::Cursor& cursor, int warp) {
-    const int row = lane_index() % kAtomRows, own = lane_index() / kAtomRows % (2 * kOwnSlabs);
+  // Hopper's FP8 products keep only 14 bits of a running sum, which is too few over thousands of keys. So
+  // only the scores use them. A warpgroup widens the slabs that it will multiply, a warp 16 columns of each.
+  static __device__ void widen_values(Shared& shared, const typename Ring::Cursor& cursor, int warp,
+                                      unsigned lane) {
+    const int row = lane % kAtomRows, own = lane / kAtomRows % (2 * kOwnSlabs);
     const int slab = own / kOwnSlabs * (kValueSlabs / 2) + warp / 4 * kOwnSlabs + own % kOwnSlabs;
     constexpr int kGroupsAtOnce = 4 / (2 * kOwnSlabs);
-    const int first_group = lane_index() / kAtomRows / (2 * kOwnSlabs);
-    const uint8_t* source = shared.stages[cursor.stage] + first_group * Ring::kGroupBytes + slab / 2 * kAtomBytes +
-                            swizzled_offset(row, slab % 2 * 4 + warp % 4);
-    const SharedAddress target = shared_address(shared.raw.bytes[slab]) + first_group * kAtomBytes + swizzled_offset(row, warp % 4 * 2);
+    const int first_group = lane / kAtomRows / (2 * kOwnSlabs);
+    const uint8_t* source = shared.stages[cursor.stage] + first_group * Ring::kGroupBytes +
+                            slab / 2 * kAtomBytes + swizzled_offset(row, slab % 2 * 4 + warp % 4);
+    const SharedAddress target = shared_address(shared.raw.bytes[slab]) + first_group * kAtomBytes +
+                                 swizzled_offset(row, warp % 4 * 2);
     for (const Barrier& barrier : shared.ring.full[cursor.stage]) barrier.wait(cursor.phase);
+    Fragment codes[kTileKeys / kAtomRows / kGroupsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kTileKeys / kAtomRows / kGroupsAtOnce; ++i)
+      codes[i] = *reinterpret_cast<const Fragment*>(source + i * kGroupsAtOnce * Ring::kGroupBytes);
     // A slower warp may still be multiplying the last tile's.
     sync_threads(kFirstValueBarrier + warp / 4, kWarpgroupThreads);
-    Fragment next = *reinterpret_cast<const Fragment*>(source);
 #pragma unroll
-    for (int group = 0; group < kTileKeys / kAtomRows; group += kGroupsAtOnce) {
-      const Fragment codes = next;
-      if (group + kGroupsAtOnce < kTileKeys / kAtomRows) next = *reinterpret_cast<const Fragment*>(source + (group + kGroupsAtOnce) * Ring::kGroupBytes);
+    for (int i = 0; i < kTileKeys / kAtomRows / kGroupsAtOnce; ++i) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint32_t low = codes.word[2 * half], high = codes.word[2 * half + 1];
-        store_shared((target ^ half * kChunkBytes) + group * kAtomBytes,
-                     {e4m3_to_fp16(low), e4m3_to_fp16(low >> 16), e4m3_to_fp16(high), e4m3_to_fp16(high >> 16)});
+        const uint32_t low = codes[i].word[2 * half], high = codes[i].word[2 * half + 1];
+        store_shared(
+            (target ^ half * kChunkBytes) + i * kGroupsAtOnce * kAtomBytes,
+            {e4m3_to_fp16(low), e4m3_to_fp16(low, true), e4m3_to_fp16(high), e4m3_to_fp16(high, true)});
       }
     }
     sync_threads(kFirstValueBarrier + warp / 4, kWarpgroupThreads);
