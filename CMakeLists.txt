@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.26)
 project(jax_mla LANGUAGES CXX)
 
-option(JAX_MLA_ONE_SHAPE "Build only DeepSeek V3's dims in bf16, for short tuning rounds" OFF)
+option(JAX_MLA_ONE_SHAPE "Build only DeepSeek V3's dims, without fp16, for short tuning rounds" OFF)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 

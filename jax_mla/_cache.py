@@ -38,7 +38,8 @@ def _row_width(kv_format: Format, kv_heads: int, dim: int) -> int:
         return dim
     if (kv_heads, dim) != (1, kv_format.dim):
         raise ValueError(
-            f"kv_format {kv_format.name!r} holds one kv head with a dim of {kv_format.dim}, not {kv_heads} with {dim}."
+            f"kv_format {kv_format.name!r} holds one kv head with a dim of {kv_format.dim}, "
+            f"not {kv_heads} with {dim}."
         )
     return kv_format.row_bytes
 
@@ -73,7 +74,7 @@ def _quantize(operands: Operands, kv_format: Format) -> jax.Array:
 def dequantize_k_cache(
     k_cache: ArrayLike, kv_format: str | None = None, *, scale: ArrayLike | None = None
 ) -> jax.Array:
-    """Returns the values of a quantised cache as bf16, `[pages, page_size, kv_heads, dim]`, and any other as it is."""
+    """Returns a cache's values, `[pages, page_size, kv_heads, dim]`: bf16 if it is quantised."""
     cache = checks.cache_array("k_cache", k_cache)
     found = format_of("k_cache", cache, None, kv_format)
     return _dequantize(present(cache=cache, scale=checks.cache_scale("scale", scale, found)), found)
@@ -106,7 +107,7 @@ def concat_and_cache_mla(
     Args:
       kv_c: `[tokens, latent]`, or `[tokens, kv_heads, latent]`. Or a pair `(kv_c, k_pe)`.
       k_pe: `[tokens, rope]`, shared by all kv heads, or `[tokens, kv_heads, rope]`, or None.
-      k_cache: `[pages, page_size, kv_heads, row]`. Unquantised columns past `latent + rope` keep their contents.
+      k_cache: `[pages, page_size, kv_heads, row]`. Spare columns of a wide row keep their contents.
       slot_mapping: `[tokens]` slots, `page * page_size + offset`. One that is negative or past the cache is
         dropped. The others must be distinct.
       kv_format: Needed where two formats fit the cache.
@@ -178,8 +179,8 @@ def gather_cache(
       kv_format, scale: As in `concat_and_cache_mla`.
 
     Returns:
-      `[num_tokens, dim]`, or `[num_tokens, kv_heads, dim]` with several kv heads; bf16 from a quantised cache.
-      Rows outside the boundaries are zeros. Rows that lie outside the table or the cache are NaN.
+      `[num_tokens, dim]`, or `[num_tokens, kv_heads, dim]` with several kv heads; bf16 if the cache is
+      quantised. Rows outside the boundaries are zeros, and rows outside the table or the cache are NaN.
     """
     cache = checks.cache_array("k_cache", k_cache)
     found = format_of("k_cache", cache, None, kv_format)

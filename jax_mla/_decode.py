@@ -55,7 +55,7 @@ def flash_mla_with_kvcache(
       softmax_scale: Static; `dim ** -0.5` by default.
       causal: Each query sees the keys up to its own position. The last query has the last key's.
       is_fp8_kvcache: Checked against the cache.
-      indices: `[batch, q_len, topk]` slots. One outside the cache is skipped; a repeated one counts each time.
+      indices: `[batch, q_len, topk]` slots. One outside the cache is skipped; a repeat counts again.
       attn_sink: `[heads]`. Scales the output by `1 / (1 + exp(sink - lse))`.
       extra_k_cache, extra_indices_in_kvcache: A second cache and its indices, in the same softmax.
       topk_length, extra_topk_length: `[batch]`. Only that many leading indices count.
@@ -193,7 +193,8 @@ def _cache(
     if q.shape[2] % cache.shape[2] or (sparse and cache.shape[2] > 1):
         wanted = "of 1 with indices" if sparse else f"dividing q's {q.shape[2]} heads"
         raise ValueError(
-            f"{name} has shape {cache.shape}; expected [pages, page_size, kv_heads, row] with kv_heads {wanted}."
+            f"{name} has shape {cache.shape}; expected [pages, page_size, kv_heads, row] "
+            f"with kv_heads {wanted}."
         )
     return cache, found
 

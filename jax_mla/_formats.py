@@ -209,8 +209,10 @@ def format_of(name: str, cache: jax.Array, dim: int | None, kv_format: str | Non
         for f in FORMATS.values()
         if isinstance(f, PackedFormat) and dim in (None, f.dim)
     )
+    subject = f"{option}={kv_format!r}" if given else "any format"
+    subject += "" if dim is None else f" with a dim of {dim}"
+    as_packed = f", or bytes with one kv head in rows of {packed}" if packed else ""
     raise ValueError(
-        f"{described}, which does not fit {f'{option}={kv_format!r}' if given else 'any format'}"
-        f"{'' if dim is None else f' with a dim of {dim}'}. Expected floats in rows at least that wide, "
-        f"float8_e4m3fn in rows just that wide{f', or bytes with one kv head in rows of {packed}' if packed else ''}."
+        f"{described}, which does not fit {subject}. Expected floats in rows at least dim wide, "
+        f"float8_e4m3fn in rows just that wide{as_packed}."
     )

@@ -23,7 +23,7 @@ from jax_mla._xla import decode as xla
 def attend(
     operands: Operands, settings: DecodeSettings, implementation: Implementation | None
 ) -> tuple[jax.Array, ...]:
-    """Returns `out [batch, q_len, heads, dim_v]`, then `lse` and any `max_logits` as `[batch, heads, q_len]`."""
+    """Returns `out`, then `lse` and any `max_logits`, both as `[batch, heads, q_len]`."""
     return _attend(
         operands, settings, choose_backend(implementation, lambda: cuda.why_unsupported(operands, settings))
     )

@@ -17,11 +17,13 @@ __device__ uint32_t to_e4m3(float low, float high) {
   return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
 }
 
-// Rounds to the nearest, and ties to the even code.
-__device__ uint32_t to_e2m1(float value, float scale) {
-  const float size = fabsf(value);
-  return (size > .25f * scale) + (size >= .75f * scale) + (size > 1.25f * scale) + (size >= 1.75f * scale) +
-         (size > 2.5f * scale) + (size >= 3.5f * scale) + (size > 5.f * scale) + 8 * signbit(value);
+// Rounds a 16-bit value over its scale to the nearest code, and ties to the even one.
+__device__ uint32_t to_e2m1(float value, float inverse_scale) {
+  // The reciprocal misses a tie by far less than any other 16-bit value does, and this sum rounds that away.
+  const float size = fminf(fmaf(fabsf(value), inverse_scale, 256.f) - 256.f, 6.f);
+  // At the bottom of f32's range, the code is the exponent's low two bits and the mantissa's top one.
+  const uint32_t bits = __float_as_uint(size * 0x1p-126f);
+  return (bits + 0x1fffff + (bits >> 22 & 1)) >> 22 | (__float_as_uint(value) >> 28 & 8);
 }
 
 // All lanes of a warp call this, since neighbours share a scale.
@@ -42,11 +44,11 @@ __device__ CodedRun<kFormat> encode(const float (&values)[kRunColumns], float si
 
   CodedRun<kFormat> run = {};
   if constexpr (kLayout.code_bits == 4) {
-    run.scale_bits = max(to_e4m3(largest / 6, 0.f), 1u);
+    run.scale_bits = max(to_e4m3(largest * (1.f / 6), 0.f), 1u);
     run.scale_bits += 6 * run.scale() < largest && run.scale() < kLargestE4m3;
-    const float scale = run.scale();
+    const float inverse = __fdividef(1.f, run.scale());
 #pragma unroll
-    for (int i = 0; i < kRunColumns; ++i) run.codes[i / 8] |= to_e2m1(values[i], scale) << i % 8 * 4;
+    for (int i = 0; i < kRunColumns; ++i) run.codes[i / 8] |= to_e2m1(values[i], inverse) << i % 8 * 4;
     if (has_nan) run.scale_bits = 0x7f;  // e2m1 has no code for it.
   } else {
     constexpr bool kSingle = kLayout.scale_type == ScaleType::kOneForAll;

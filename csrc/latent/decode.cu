@@ -46,7 +46,8 @@ bool make_cache_maps(Problem& problem) {
 
 Problem::Problem(const DecodeParams& params)
     : DecodeParams(params),
-      geometry(rows_of(params), kv_heads, element == ElementType::kE4m3),
+      geometry(rows_of(params), kv_heads,
+               needs_wide_core(element == ElementType::kE4m3, max_logits != nullptr)),
       rows(rows_of(params)),
       key_bytes(dim * element_bytes(params)),
       nope_slabs(ceil_div(nope_dim * element_bytes(params), kSlabBytes)),
@@ -68,8 +69,9 @@ Problem::Problem(const DecodeParams& params)
   has_cache_maps = make_cache_maps(*this);
 }
 
-int64_t decode_scratch_bytes(int rows, int dim_v, bool fp8_queries) {
-  return partial_lines(block_rows_for(rows, fp8_queries), dim_v) * (kSlabBytes + sizeof(PartialHeader)) +
+int64_t decode_scratch_bytes(int rows, int dim_v, bool fp8_queries, bool wants_max_logits) {
+  return partial_lines(block_rows_for(rows, needs_wide_core(fp8_queries, wants_max_logits)), dim_v) *
+             (kSlabBytes + sizeof(PartialHeader)) +
          kMaxBlocks * kPartialsPerBlock * sizeof(Portion);
 }
 

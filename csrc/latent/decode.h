@@ -69,7 +69,13 @@ struct DecodeParams {
   void* scratch;      // decode_scratch_bytes
 };
 
-int64_t decode_scratch_bytes(int rows, int dim_v, bool fp8_queries);
+// Only the wide core takes FP8 queries or finds max_logits. Sparse prefill, which wants those, reads its keys
+// from the L2, faster than the narrow core could use them.
+constexpr bool needs_wide_core(bool fp8_queries, bool wants_max_logits) {
+  return fp8_queries || wants_max_logits;
+}
+
+int64_t decode_scratch_bytes(int rows, int dim_v, bool fp8_queries, bool wants_max_logits);
 void launch_plan(const PlanParams& params, cudaStream_t stream);
 void launch_decode(const DecodeParams& params, cudaStream_t stream);
 

@@ -17,8 +17,8 @@ constexpr int wide_first_part(int key_slabs, int value_slabs, bool fp8) {
 }
 
 // Query rows of one block: 16 or 32 for the narrow core, 64 for the wide one.
-inline int block_rows_for(int rows, bool fp8_queries) {
-  return fp8_queries || rows > 32 ? kWideRows : rows > 16 ? 32 : 16;
+inline int block_rows_for(int rows, bool needs_wide) {
+  return needs_wide || rows > 32 ? kWideRows : rows > 16 ? 32 : 16;
 }
 
 struct Geometry {
@@ -31,8 +31,8 @@ struct Geometry {
   double worker_fraction;  // 1 / workers, rounded up so that exact multiples are not rounded down.
   int unit_cost;           // What reading a unit's queries and writing its output costs, in tiles.
 
-  Geometry(int rows, int kv_heads, bool fp8_queries = false) {
-    block_rows = block_rows_for(rows, fp8_queries);
+  Geometry(int rows, int kv_heads, bool needs_wide = false) {
+    block_rows = block_rows_for(rows, needs_wide);
     tile_keys = block_rows == kWideRows ? kWideTileKeys : kNarrowTileKeys;
     const int row_blocks = ceil_div(rows, block_rows);
     cluster_blocks = row_blocks % 2 == 0 ? 2 : 1;

@@ -58,7 +58,7 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
     }
   };
 
-  static __device__ void run(const Problem& problem, Shared& shared, const Share& share) {
+  static __device__ __forceinline__ void run(const Problem& problem, Shared& shared, const Share& share) {
     constexpr int kMath = 208, kLoad = 48;
     const int warp = warp_index();
     if (warp < kMathWarps) {
@@ -104,7 +104,6 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
       release();
 
       OnlineSoftmax softmax;
-      LargestScores largest;
       Output output = {};
       for (int tile = 0; tile < piece.tiles; ++tile, copy ^= 1) {
         ring.full[cursor.stage][0].wait(cursor.phase);
@@ -123,7 +122,6 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
           if constexpr (Shape::kSparse) {
             if (present != Ring::kAllPresent) [[unlikely]]
               mask_absent(scores, present);
-            if (member == 0) largest.update(problem, scores);
           } else if (!piece.seen_by_all.covers(key, kTileKeys)) [[unlikely]] {
             mask_scores(scores, problem, piece, first_row, key);
           }
@@ -136,7 +134,6 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
       }
 
       if (!has_columns) continue;
-      if (Shape::kSparse && member == 0) largest.store(problem, piece, first_row);
       if (ring.piece(index).invalid) softmax.invalidate();
       const RowTotal totals[2] = {softmax.total(0), softmax.total(1)};
       store_piece<Shape, 1>(problem, piece, output, totals, first_row, first_slab, shared.staging[warp]);

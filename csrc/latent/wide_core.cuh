@@ -9,6 +9,7 @@
 #include "common/wgmma.cuh"
 #include "latent/epilogue.cuh"
 #include "latent/loader.cuh"
+#include "latent/wide_values.cuh"
 
 namespace jax_mla::latent {
 
@@ -41,25 +42,22 @@ struct WideCore : Shape, WideLayout<Shape> {
   static constexpr bool kMayPair = true;
   static constexpr int kThreads = 4 * kWarpgroupThreads;
   static constexpr int kValueWarps = 8;
-  static constexpr int kOwnSlabs = kValueSlabs / 4;  // Of each half of the values, for each value warpgroup.
   static constexpr int kKeySteps = kTileKeys / 16;
 
   // The queries' first slabs pass through one stage into registers. The rest stay in shared memory.
   static constexpr int kRegisterSlabs = Ring::kStageBytes / (kRows * kSlabBytes);
 
-  // FP8 values, widened to fp16 by the warpgroup that uses them.
-  struct WidenedValues {
-    uint8_t bytes[kValueSlabs][kTileKeys * kSlabBytes];
-  };
+  // One for each piece that can be in the ring, and one more if they are read after its last stage is freed.
+  static constexpr int kTotalCopies = (kStages + 1) / 2 + kFp8;
 
   struct Shared {
     alignas(kAtomBytes) uint8_t stages[kStages][Ring::kStageBytes];
     uint8_t resident_queries[kKeySlabs - kRegisterSlabs][kRows * kSlabBytes];
-    std::conditional_t<kFp8, WidenedValues, RawRows<Layout::kKeyWarps, 2>> raw;
+    std::conditional_t<kFp8, TransposeScratch[kValueWarps], RawRows<Layout::kKeyWarps, 2>> raw;
     StagingAtom staging[kValueWarps];
     // Indexed by a thread's pair of rows.
     float2 rescale[kStages][kRows / 2];
-    RowTotal totals[(kStages + 1) / 2][kRows / 2][2];
+    RowTotal totals[kTotalCopies][kRows / 2][2];
     Ring ring;
     Barrier weights_ready[kStages];
     Barrier resident_free;
@@ -75,17 +73,21 @@ struct WideCore : Shape, WideLayout<Shape> {
       return shared_address(resident_queries[slab - kRegisterSlabs]);
     }
     __device__ auto& totals_of(unsigned piece, int row_pair) {
-      return totals[piece % ((kStages + 1) / 2)][row_pair];
+      return totals[piece % kTotalCopies][row_pair];
     }
   };
 
-  static __device__ void run(const Problem& problem, Shared& shared, const Share& share) {
-    constexpr int kEven = even_registers(kThreads), kValue = kFp8 ? 168 : 160, kScore = kFp8 ? 136 : 152,
+  static __device__ __forceinline__ void run(const Problem& problem, Shared& shared, const Share& share) {
+    constexpr int kEven = even_registers(kThreads), kValue = kFp8 ? 176 : 160, kScore = kFp8 ? 120 : 152,
                   kLoad = 40;
     const int warp = warp_index();
     if (warp < kValueWarps) {
       resize_registers<kEven, kValue>();
-      accumulate_values(problem, shared, share.pieces(), warp);
+      if constexpr (kFp8) {
+        Fp8Values<WideCore>::run(problem, shared, share.pieces(), warp);
+      } else {
+        accumulate_values<WideCore>(problem, shared, share.pieces(), warp);
+      }
     } else if (warp < kValueWarps + 4) {
       resize_registers<kEven, kScore>();
       compute_weights(problem, shared, share.pieces(), warp % 4);
@@ -96,11 +98,11 @@ struct WideCore : Shape, WideLayout<Shape> {
   }
 
  private:
-  static constexpr int kScoreBarrier = 1, kFirstValueBarrier = 2;
+  static constexpr int kScoreBarrier = 1;
 
   using Key = std::conditional_t<kFp8, E4m3, Element>;
-  // FP8 queries all fit the registers, and their resident slabs are only on the way there.
-  static constexpr int kHeldSlabs = kFp8 ? kKeySlabs : kRegisterSlabs;
+  // More of FP8 queries fits the registers than one stage holds.
+  static constexpr int kHeldSlabs = kFp8 ? std::min(kKeySlabs, 4) : kRegisterSlabs;
   using Queries = Fragment[kHeldSlabs][4];
   static constexpr __device__ int steps_in(int slab) {
     return std::min(4, (Shape::kKeyBytes - slab * kSlabBytes) / 32);
@@ -155,7 +157,7 @@ struct WideCore : Shape, WideLayout<Shape> {
             if (!landed) ring.full[cursor.stage][1].wait(cursor.phase);
             cute::warpgroup_arrive();
           }
-          if (slab == kKeySlabs - 2) shared.weights_ready[previous_stage].arrive_if(owes_signal);
+          if (slab == (kFp8 ? 0 : kKeySlabs - 2)) shared.weights_ready[previous_stage].arrive_if(owes_signal);
 #pragma unroll
           for (int step = 0; step < steps_in(slab); ++step) {
             const auto right = keys + (slab * kAtomBytes + 32 * step);
@@ -230,90 +232,6 @@ struct WideCore : Shape, WideLayout<Shape> {
       store_matrices(row + 2 * step * Ring::kGroupBytes, weights[step]);
     }
     __syncwarp();
-  }
-
-  static __device__ void accumulate_values(const Problem& problem, Shared& shared, int pieces, int warp) {
-    constexpr int kOwnColumns = kOwnSlabs * kSlabColumns;
-    constexpr int kSlabStride = kFp8 ? kTileKeys * kSlabBytes : kAtomBytes;
-    constexpr int kGroupStride = kFp8 ? kAtomBytes : Ring::kGroupBytes;
-    // Passed through a shuffle, or ptxas reads the special register again in every tile.
-    const int lane = __shfl_sync(kAllLanes, lane_index(), lane_index());
-    const int row_pair = warp % 4 * 8 + lane_row();
-    const int first_slab = warp / 4 * kOwnSlabs;
-    typename Ring::Cursor cursor;
-    for (int index = 0; index < pieces; ++index) {
-      cursor.advance();  // Past the queries.
-      const Piece& piece = shared.ring.piece(index);
-      float output[kOwnColumns] = {};
-      RowTotal totals[2];
-      for (int tile = 0, tiles = 1; tile < tiles; ++tile, cursor.advance()) {
-        const SharedAddress stage = shared.stage(cursor.stage);
-        if constexpr (kFp8) widen_values(shared, cursor, warp, lane);
-        shared.weights_ready[cursor.stage].wait(cursor.phase);
-        const float2 rescale = shared.rescale[cursor.stage][row_pair];
-        tiles = piece.tiles;
-        fence_async_proxy();  // For the weights, and for gathered rows.
-        if (tile > 0) rescale_rows(output, rescale);
-        const Operand<Major::K> weights(stage + kWeightSlab * kAtomBytes, Ring::kGroupBytes,
-                                        kAtomRows * kChunkBytes, false);
-        const auto values =
-            summed_over_rows((kFp8 ? shared_address(&shared.raw) : stage) + first_slab * kSlabStride,
-                             kSlabStride, kGroupStride);
-        wgmma_begin(output);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-#pragma unroll
-          for (int step = 0; step < kKeySteps; ++step) {
-            wgmma<Element>(columns<kOwnColumns>(output, half * kOwnColumns),
-                           weights + 2 * step * Ring::kGroupBytes,
-                           values + (2 * step * kGroupStride + half * kValueSlabs / 2 * kSlabStride));
-          }
-          wgmma_commit();
-        }
-        tiles = warp_uniform(tiles);
-        // Read while the last stage is still held: once it is free, later pieces can overwrite them.
-        if (tile + 1 == tiles) [[unlikely]]
-          memcpy(totals, shared.totals_of(index, row_pair), sizeof(totals));
-        const bool releases = lane < problem.geometry.cluster_blocks;
-        cute::warpgroup_wait<1>();
-        shared.ring.empty[cursor.stage][0].arrive_in_block_if(lane, releases);
-        wgmma_wait(output);
-        shared.ring.empty[cursor.stage][1].arrive_in_block_if(lane, releases);
-      }
-      store_piece<Shape, 2>(problem, piece, output, totals, warp % 4 * 16, first_slab, shared.staging[warp]);
-    }
-  }
-
-  // Hopper's FP8 products keep only 14 bits of a running sum, which is too few over thousands of keys. So
-  // only the scores use them. A warpgroup widens the slabs that it will multiply, a warp 16 columns of each.
-  static __device__ void widen_values(Shared& shared, const typename Ring::Cursor& cursor, int warp,
-                                      unsigned lane) {
-    const int row = lane % kAtomRows, own = lane / kAtomRows % (2 * kOwnSlabs);
-    const int slab = own / kOwnSlabs * (kValueSlabs / 2) + warp / 4 * kOwnSlabs + own % kOwnSlabs;
-    constexpr int kGroupsAtOnce = 4 / (2 * kOwnSlabs);
-    const int first_group = lane / kAtomRows / (2 * kOwnSlabs);
-    const uint8_t* source = shared.stages[cursor.stage] + first_group * Ring::kGroupBytes +
-                            slab / 2 * kAtomBytes + swizzled_offset(row, slab % 2 * 4 + warp % 4);
-    const SharedAddress target = shared_address(shared.raw.bytes[slab]) + first_group * kAtomBytes +
-                                 swizzled_offset(row, warp % 4 * 2);
-    for (const Barrier& barrier : shared.ring.full[cursor.stage]) barrier.wait(cursor.phase);
-    Fragment codes[kTileKeys / kAtomRows / kGroupsAtOnce];
-#pragma unroll
-    for (int i = 0; i < kTileKeys / kAtomRows / kGroupsAtOnce; ++i)
-      codes[i] = *reinterpret_cast<const Fragment*>(source + i * kGroupsAtOnce * Ring::kGroupBytes);
-    // A slower warp may still be multiplying the last tile's.
-    sync_threads(kFirstValueBarrier + warp / 4, kWarpgroupThreads);
-#pragma unroll
-    for (int i = 0; i < kTileKeys / kAtomRows / kGroupsAtOnce; ++i) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint32_t low = codes[i].word[2 * half], high = codes[i].word[2 * half + 1];
-        store_shared(
-            (target ^ half * kChunkBytes) + i * kGroupsAtOnce * kAtomBytes,
-            {e4m3_to_fp16(low), e4m3_to_fp16(low, true), e4m3_to_fp16(high), e4m3_to_fp16(high, true)});
-      }
-    }
-    sync_threads(kFirstValueBarrier + warp / 4, kWarpgroupThreads);
   }
 };
 

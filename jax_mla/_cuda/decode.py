@@ -76,7 +76,8 @@ def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...
         hints = [absent(jnp.int32)] * 2
     max_logits = jax.ShapeDtypeStruct(lse.shape if settings.wants_max_logits else (0,), jnp.float32)
     scratch = jax.ShapeDtypeStruct(
-        (kernels().decode_scratch_bytes(rows, settings.dim_v, fp8_products),), jnp.uint8
+        (kernels().decode_scratch_bytes(rows, settings.dim_v, fp8_products, settings.wants_max_logits),),
+        jnp.uint8,
     )
     results = jax.ffi.ffi_call("jax_mla_decode", (out, lse, max_logits, scratch))(
         *[*map(by_kv_head, parts), absent(parts[0].dtype)][:2],

@@ -20,7 +20,7 @@ def explicit_sharding(array: jax.Array) -> Any:
 def _index_split_pages(
     cache: jax.Array, kv_format: Format, slots: jax.Array, unit: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Where a page keeps its trailers apart: each slot's page, and the offsets in it of each `unit` bytes of its row."""
+    """For a format with trailers: each slot's page, and where in it each `unit` bytes of its row are."""
     _, page_size, _, row = cache.shape
     body, trailer = row - kv_format.trailer_bytes, kv_format.trailer_bytes
     byte, offset = jnp.arange(0, row, unit), (slots % page_size)[..., None]

@@ -19,7 +19,7 @@ _FEWEST_KEYS, _MOST_KEYS = 16, 1024
 _State = tuple[OnlineSoftmax, jax.Array]
 """The softmax so far, and which requests are invalid."""
 _Lookup = Callable[[jax.Array], tuple[jax.Array, jax.Array, jax.Array]]
-"""For some keys: their slots and whether they count, `[batch, keys]`, and the requests that they invalidate."""
+"""For some keys: their slots, whether they count, and the requests that they invalidate."""
 
 
 def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...]:
