@@ -1,7 +1,8 @@
 import os
 
-# Parallel workers share one GPU, and tests are bound by compile time, not by tuned products.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Parallel workers share one GPU, so they must give memory back. With no pool, stray reads fault sooner.
+os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
+# Tests are bound by compile time, not by tuned products.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 
 import hypothesis

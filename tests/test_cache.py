@@ -75,6 +75,7 @@ def test_donated_write_is_in_place(kv_format):
     assert write(*arguments).unsafe_buffer_pointer() == address
 
 
+@pytest.mark.xdist_group("gigabytes")
 def test_write_five_gibibytes_into_the_cache(hopper):
     pages = 5 * 2**30 // (64 * 576 * 2)
     write = jax.jit(jax_mla.concat_and_cache_mla, donate_argnums=2)

@@ -132,6 +132,7 @@ def test_request_of_two_million_tokens(implementation):
 
 
 @pytest.mark.parametrize(("heads", "page_size"), [(16, 64), (128, 64), (16, 1)])
+@pytest.mark.xdist_group("gigabytes")
 def test_page_five_gibibytes_into_the_cache(hopper, implementation, heads, page_size):
     case = make_case([200], heads=heads, page_size=page_size)
     offset = 5 * 2**30 // (page_size * 576 * 2)
@@ -140,6 +141,7 @@ def test_page_five_gibibytes_into_the_cache(hopper, implementation, heads, page_
     assert_same_bits(far.run(implementation), case.check(implementation))
 
 
+@pytest.mark.xdist_group("gigabytes")
 def test_queries_and_output_of_over_two_billion_elements(hopper):
     case = make_case([40, 70], heads=128)
     repeats = 2**31 // (2 * 128 * 512) + 1

@@ -41,6 +41,7 @@ def test_batch_and_heads(kind):
     assert lse.sharding.is_equivalent_to(NamedSharding(mesh, P("data", "model")), 3)
 
 
+@pytest.mark.skipif(jax.device_count() == 1, reason="the mesh must be of the default back end")
 def test_in_shardings():
     mesh, case = make_mesh("auto"), make_case(LENGTHS, heads=8)
     compiled = (

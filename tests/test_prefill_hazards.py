@@ -72,6 +72,7 @@ def test_70000_sequences(implementation):
     case.assert_matches({"out": out[-6:], "lse": lse[-6:]})
 
 
+@pytest.mark.xdist_group("gigabytes")
 def test_gradients_of_over_two_billion_elements(hopper):
     case = varlen_case([100], tokens=100, heads=16, causal=True)
     padding = 2**31 // (16 * 192)
@@ -91,6 +92,7 @@ def test_gradients_of_over_two_billion_elements(hopper):
     case.assert_matches(dict(zip(("out", "lse", "dq", "dk", "dv"), results, strict=True)))
 
 
+@pytest.mark.xdist_group("gigabytes")
 def test_one_sequence_of_128k_tokens_trains(hopper):
     @jax.jit
     def gradients(key):

@@ -215,6 +215,7 @@ def test_70000_queries(implementation):
     assert_matches([x[-5:] for x in prefill(implementation, np.tile(q, (14000, 1, 1, 1)), many)], q, keys)
 
 
+@pytest.mark.xdist_group("gigabytes")
 def test_slot_five_gibibytes_into_the_cache(hopper):
     keys = make_keys((2, 1, 130), "v4", skipped=0)
     q, pages = make_q(keys, 64), 5 * 2**30 // (64 * 584)
@@ -223,6 +224,8 @@ def test_slot_five_gibibytes_into_the_cache(hopper):
         keys, cache=cache, indices=np.where(keys.indices < 0, -1, keys.indices + 64 * pages)
     )
     assert_matches(decode("cuda", q, far), q, keys)
+    step = jax.jit(lambda cache: decode("cuda", q, dataclasses.replace(far, cache=cache)))
+    assert step.lower(cache).compile().memory_analysis().temp_size_in_bytes < 2**27
 
 
 def prefill_of_arrays(implementation):

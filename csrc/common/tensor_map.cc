@@ -7,6 +7,10 @@
 namespace jax_mla {
 namespace {
 
+// The engine makes a dummy access for elements that are out of bounds. With this bit of a map set, it spreads
+// them over the array's first 128 KiB, and the driver sets it for some arrays that are smaller.
+constexpr uint64_t kSpreadsOutOfBounds = 1 << 21, kSpreadBytes = 128 << 10;
+
 // Linking the driver directly would stop the module from importing on machines without one.
 PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   void* function;
@@ -23,7 +27,9 @@ CUtensorMap make_tensor_map(const void* data, std::initializer_list<TensorAxis> 
   cuuint64_t sizes[kMaxRank], strides[kMaxRank];
   cuuint32_t box[kMaxRank], steps[kMaxRank];
   int rank = 0;
+  uint64_t last_offset = 0;
   for (const TensorAxis& axis : axes) {
+    last_offset += static_cast<uint64_t>(axis.size - 1) * axis.stride_bytes;
     sizes[rank] = axis.size;
     strides[rank] = axis.stride_bytes;
     box[rank] = axis.box;
@@ -37,6 +43,7 @@ CUtensorMap make_tensor_map(const void* data, std::initializer_list<TensorAxis> 
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("cuTensorMapEncodeTiled failed with CUresult " + std::to_string(status));
   }
+  if (last_offset < kSpreadBytes) map.opaque[1] &= ~kSpreadsOutOfBounds;
   return map;
 }
 

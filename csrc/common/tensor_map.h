@@ -9,7 +9,7 @@ namespace jax_mla {
 
 struct TensorAxis {
   int64_t size;
-  int64_t stride_bytes;  // Ignored for the first axis, which is contiguous.
+  int64_t stride_bytes;  // The first axis must be contiguous.
   int box;               // Extent of one copy along this axis.
 };
 

@@ -24,25 +24,30 @@ struct alignas(kAtomBytes) Tile {
 // Reads tiles through the copy engine. Rows past the end of a sequence, and columns past the matrix's width,
 // arrive as zeros, so a neighbouring sequence's NaN cannot leak in.
 //
-// The engine checks only fixed bounds. So the map has an axis of one tile's rows, whose end is that bound,
-// and a second axis with the same stride, which slides this end to the last row wanted.
+// The engine checks only fixed bounds. So the map has a long axis of tokens, and a tile starts as far before
+// its end as it has rows. A second axis slides that end to the last row wanted, and a third takes the long
+// axis's length off again by overflowing the address. Moving the base instead would not do, because the
+// engine touches it for every element that is out of bounds.
 struct MatrixReader {
+  static constexpr int kFar = 1 << 30;
+  static constexpr int64_t kOverflowStride = int64_t{1} << 34;  // Times kFar is 2^64.
+
   CUtensorMap maps[2];
-  int nope_slabs;
+  int heads, nope_slabs;
   bool rope_is_shared;
 
   MatrixReader() = default;
 
   MatrixReader(const Matrix& matrix, int tile_rows)
-      : nope_slabs(matrix.rope.width > 0 ? matrix.nope.width / kSlabColumns : INT32_MAX),
+      : heads(matrix.nope.heads),
+        nope_slabs(matrix.rope.width > 0 ? matrix.nope.width / kSlabColumns : INT32_MAX),
         rope_is_shared(matrix.rope.heads == 1) {
     const auto map = [&](const Columns& part) {
       const int64_t head_bytes = part.row_width * int64_t{2}, token_bytes = part.heads * head_bytes;
-      return make_tensor_map(static_cast<const char*>(part.data) - tile_rows * token_bytes,
-                             {{part.width, 2, kSlabColumns},
-                              {tile_rows, token_bytes, tile_rows},
-                              {part.heads, head_bytes, 1},
-                              {part.tokens + int64_t{1}, token_bytes, 1}});
+      return make_tensor_map(part.data, {{part.width, 2, kSlabColumns},
+                                         {kFar, token_bytes, tile_rows},
+                                         {(part.tokens + int64_t{1}) * part.heads, head_bytes, 1},
+                                         {kFar + 1, kOverflowStride - token_bytes, 1}});
     };
     maps[0] = map(matrix.nope);
     if (matrix.rope.width > 0) maps[1] = map(matrix.rope);
@@ -51,13 +56,13 @@ struct MatrixReader {
   // Calls body(slab, map, coordinates) for the tile that starts at row `first` of a span.
   template <class TileType, class Body>
   __device__ void for_each_slab(const Span& span, int first, int head, Body body) const {
-    const int rows = min(span.length - first, TileType::kRows);
+    const int rows = min(span.length - first, TileType::kRows), end = span.start + first + rows;
 #pragma unroll
     for (int slab = 0; slab < TileType::kSlabs; ++slab) {
       const bool in_rope = slab > 0 && slab >= nope_slabs;
+      const int end_row = in_rope && rope_is_shared ? end : end * heads + head;
       body(slab, maps[in_rope],
-           int4{(slab - (in_rope ? nope_slabs : 0)) * kSlabColumns, TileType::kRows - rows,
-                in_rope && rope_is_shared ? 0 : head, span.start + first + rows});
+           int4{(slab - (in_rope ? nope_slabs : 0)) * kSlabColumns, kFar - rows, end_row, kFar});
     }
   }
 
