@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 
 from benchmarks.case import Chain
@@ -21,6 +22,7 @@ _BURST_SECONDS = 0.01
 _REST_SECONDS = 0.02
 _SAMPLES = 7
 _GRAPH_CALLS = 6  # XLA records a CUDA graph only for chains this long.
+_RETURNED_CALLS = 16  # Past this, returning the arrays takes longer than filling them.
 _ROTATED_BYTES = 400e6  # Eight times an H100's L2.
 
 
@@ -46,7 +48,12 @@ def jax_chain(function: Callable[..., Any], own: Sequence[Any], *shared: Any) ->
     """Chains `function(*buffers, *shared)` over the `buffers` in `own`."""
 
     def chain(own: Sequence[Any], *shared: Any) -> Any:
-        return [function(*buffers, *shared) for buffers in own]
+        results = [function(*buffers, *shared) for buffers in own]
+        if len(own) <= _RETURNED_CALLS:
+            return results
+        # One element of each keeps every result computed, and in memory of its own.
+        first, *rest = jax.lax.optimization_barrier(results)
+        return first, jnp.stack([array.ravel()[0].astype(jnp.float32) for array in jax.tree.leaves(rest)])
 
     compiled = jax.jit(chain).lower(own, *shared).compile()
     first = jax.block_until_ready(compiled(own, *shared))[0]
