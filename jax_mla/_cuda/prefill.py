@@ -185,7 +185,8 @@ def backward(operands: Operands, settings: PrefillSettings) -> tuple[jax.Array, 
         return _call("jax_mla_prefill_backward", operands, settings, schedule, rows, results)
 
     sequences = operands["cu_q"].shape[1] - 1 if "cu_q" in operands else 1
-    if settings.deterministic or k.shape[1] < _ATOMICS_PAY_FROM * sequences:
+    # The lengths of segments are not known here, and they are mostly used to pack short documents.
+    if settings.deterministic or "q_segments" in operands or k.shape[1] < _ATOMICS_PAY_FROM * sequences:
         return (*run_pass(True, [*of_queries, *[None] * 4]), *run_pass(False, [None, None, *of_keys, None]))
     batch, tokens, heads, _ = q.shape
     per_head = kernels().prefill_sum_shape(dim, settings.v.width, batch * tokens, batch * sequences)
