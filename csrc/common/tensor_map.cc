@@ -7,8 +7,8 @@
 namespace jax_mla {
 namespace {
 
-// The engine makes a dummy access for elements that are out of bounds. With this bit of a map set, it spreads
-// them over the array's first 128 KiB, and the driver sets it for some arrays that are smaller.
+// The engine makes dummy accesses for boxes that are out of bounds. With this bit of a map set, it may spread
+// them over 128 KiB, so the bit must be clear for a smaller array, whatever the driver chose.
 constexpr uint64_t kSpreadsOutOfBounds = 1 << 21, kSpreadBytes = 128 << 10;
 
 // Linking the driver directly would stop the module from importing on machines without one.

@@ -26,8 +26,8 @@ struct alignas(kAtomBytes) Tile {
 //
 // The engine checks only fixed bounds. So the map has a long axis of tokens, and a tile starts as far before
 // its end as it has rows. A second axis slides that end to the last row wanted, and a third takes the long
-// axis's length off again by overflowing the address. Moving the base instead would not do, because the
-// engine touches it for every element that is out of bounds.
+// axis's length off again by overflowing the address. Moving the base instead would fault, because the engine
+// touches it for a box that is wholly out of bounds.
 struct MatrixReader {
   static constexpr int kFar = 1 << 30;
   static constexpr int64_t kOverflowStride = int64_t{1} << 34;  // Times kFar is 2^64.
