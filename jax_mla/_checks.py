@@ -61,6 +61,14 @@ def index_array(name: str, value: Any, axes: str | None = None, **sizes: int) ->
     return jnp.asarray(value.astype(jnp.int32))
 
 
+def bool_array(name: str, value: Any, axes: str, **sizes: int) -> jax.Array:
+    value = _host_or_device_array(name, value)
+    if value.dtype != bool:
+        raise TypeError(f"{name} has dtype {value.dtype}; expected bool.")
+    expect_shape(name, value, axes, **sizes)
+    return jnp.asarray(value)
+
+
 def sink_array(value: Any, heads: int) -> jax.Array | None:
     if value is None:
         return None

@@ -3,12 +3,14 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_mla import _checks as checks
 from jax_mla._backend import Implementation
 from jax_mla._formats import E4M3, Format, format_of
 from jax_mla._latent_op import attend, own_pages
+from jax_mla._masks import MaskRule, Owners
 from jax_mla._settings import DecodeSettings
 from jax_mla._transforms import Operands, present
 
@@ -38,6 +40,11 @@ def flash_mla_with_kvcache(
     descale_k: ArrayLike | None = None,
     kv_format: str | None = None,
     extra_kv_format: str | None = None,
+    cu_seqlens_q: ArrayLike | None = None,
+    cache_starts: ArrayLike | None = None,
+    window: int | None = None,
+    chunk: int | None = None,
+    tree_mask: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Attends to cached latent rows: all of each request's, or with `indices`, chosen ones.
@@ -61,14 +68,29 @@ def flash_mla_with_kvcache(
       topk_length, extra_topk_length: `[batch]`. Only that many leading indices count.
       descale_q, descale_k: The scale of an FP8 `q`, and of an `"fp8"` cache. Positive; 1 by default.
       kv_format, extra_kv_format: Needed where two formats fit a cache.
-      implementation: `"cuda"`, `"xla"`, or None for the kernels where they can run.
+      cu_seqlens_q: `[batch + 1]` boundaries of ragged queries. `q`, `indices`, `tree_mask` and both results
+        then have one axis `tokens` for `batch` and `q_len`, and `topk_length` is `[tokens]`.
+      cache_starts: `[batch]`. Keys before this position are skipped.
+      window: Static. Keep keys less than this far away, on either side.
+      chunk: Static. Keep keys with the same `position // chunk`.
+      tree_mask: bool `[batch, q_len, q_len]` over the last `q_len` keys. All earlier keys are visible.
+      implementation: `"cuda"`, `"xla"`, or None for the kernels where they can run. In dense decode, the five
+        arguments above need the portable path.
 
     Returns:
       `out [batch, q_len, heads, head_dim_v]`, in bf16 for an FP8 `q`, and f32 `lse [batch, heads, q_len]`,
       which excludes the sink. A query without keys has zeros and `+inf`.
     """
-    operands, dim = _queries(q, "batch q_len heads dim")
-    batch, q_len, heads, _ = operands["q"].shape
+    ragged = cu_seqlens_q is not None
+    operands, dim = _queries(q, "tokens heads dim" if ragged else "batch q_len heads dim")
+    leading = dict(zip(["tokens"] if ragged else ["batch", "q_len"], operands["q"].shape, strict=False))
+    batch, heads = len(operands["q"]), operands["q"].shape[-2]
+    if ragged:
+        operands = {name: part[:, None] for name, part in operands.items()}
+        operands["cu_q"] = checks.index_array("cu_seqlens_q", cu_seqlens_q, "batch+1")
+        batch = len(operands["cu_q"]) - 1
+        if batch < 0:
+            raise ValueError("cu_seqlens_q is empty; expected one more entry than there are requests.")
     causal = checks.static_flag("causal", causal)
     operands["cache"], found = _cache(
         "k_cache", k_cache, kv_format, operands["q"], dim, sparse=indices is not None
@@ -84,6 +106,12 @@ def flash_mla_with_kvcache(
     if indices is None:
         _expect_none("indices", topk_length=topk_length, **extra, **extra_options)
         operands |= _block_table(block_table, cache_seqlens, operands["cache"], batch)
+        if cache_starts is not None:
+            operands["starts"] = checks.index_array("cache_starts", cache_starts, "batch", batch=batch)
+        if tree_mask is not None:
+            axes = "tokens max_q_len" if ragged else "batch q_len q_len"
+            tree = checks.bool_array("tree_mask", tree_mask, axes, **leading)
+            operands["tree"] = tree[:, None] if ragged else tree
         if tile_scheduler_metadata is not None and num_splits is not None:
             operands["cuts"] = checks.index_array(
                 "tile_scheduler_metadata", tile_scheduler_metadata, "cuts pair"
@@ -92,7 +120,11 @@ def flash_mla_with_kvcache(
     elif causal:
         raise ValueError("causal is True, but indices already says which keys count. Pass causal=False.")
     else:
-        operands |= _slot_list("", "indices", indices, topk_length, batch, q_len)
+        masks = {"window": window, "chunk": chunk, "cache_starts": cache_starts, "tree_mask": tree_mask}
+        for name, mask in masks.items():
+            if mask is not None:
+                raise ValueError(f"{name} is given, but indices already says which keys count. Leave it out.")
+        operands |= _slot_list("", "indices", indices, topk_length, leading)
         if extra_k_cache is None:
             _expect_none("extra_k_cache", **extra, **extra_options)
         else:
@@ -101,13 +133,10 @@ def flash_mla_with_kvcache(
             )
             formats.append(found)
             operands |= _slot_list(
-                "extra_",
-                "extra_indices_in_kvcache",
-                extra_indices_in_kvcache,
-                extra_topk_length,
-                batch,
-                q_len,
+                "extra_", "extra_indices_in_kvcache", extra_indices_in_kvcache, extra_topk_length, leading
             )
+        if ragged:
+            operands = _without_boundaries(operands)
 
     operands |= present(
         sink=checks.sink_array(attn_sink, heads),
@@ -115,9 +144,10 @@ def flash_mla_with_kvcache(
         descale_k=checks.cache_scale("descale_k", descale_k, *formats),
     )
     scale = checks.static_scale("softmax_scale", softmax_scale, dim)
-    settings = DecodeSettings(dim, _value_dim("head_dim_v", head_dim_v, dim), scale, causal, tuple(formats))
+    rule = MaskRule.from_arguments(causal, window, chunk)
+    settings = DecodeSettings(dim, _value_dim("head_dim_v", head_dim_v, dim), scale, rule, tuple(formats))
     out, lse = attend(operands, settings, implementation)
-    return out, lse
+    return (out[:, 0], lse[..., 0]) if ragged else (out, lse)
 
 
 def flash_mla_sparse_fwd(
@@ -152,11 +182,11 @@ def flash_mla_sparse_fwd(
     operands = {name: part[:, None] for name, part in parts.items()}
     rows = checks.float_array("kv", kv, "kv_len kv_heads dim", kv_heads=1, dim=dim)
     operands["cache"], found = _cache("kv", rows[:, None], None, operands["q"], dim, sparse=True)
-    indices = checks.index_array("indices", indices, "q_len kv_heads topk", q_len=q_len, kv_heads=1)
-    operands |= _slot_list("", "indices", indices, topk_length, q_len, 1)
+    operands |= _slot_list("", "indices", indices, topk_length, {"q_len": q_len, "kv_heads": 1})
     operands |= present(sink=checks.sink_array(attn_sink, heads))
     scale = checks.static_scale("sm_scale", sm_scale, dim)
-    settings = DecodeSettings(dim, _value_dim("d_v", d_v, dim), scale, False, (found,), wants_max_logits=True)
+    rule = MaskRule.from_arguments(causal=False, window=None, chunk=None)
+    settings = DecodeSettings(dim, _value_dim("d_v", d_v, dim), scale, rule, (found,), wants_max_logits=True)
     out, lse, max_logits = attend(operands, settings, implementation)
     return out[:, 0], max_logits[..., 0], lse[..., 0]
 
@@ -221,13 +251,31 @@ def _block_table(
 
 
 def _slot_list(
-    prefix: str, name: str, indices: ArrayLike | None, lengths: ArrayLike | None, batch: int, q_len: int
+    prefix: str, name: str, indices: ArrayLike | None, lengths: ArrayLike | None, leading: dict[str, int]
 ) -> Operands:
-    slots = checks.index_array(name, indices, "batch q_len topk", batch=batch, q_len=q_len)
-    checks.expect_at_most("topk", slots.shape[2], _MAX_TOPK)
-    if lengths is None:
-        return {f"{prefix}indices": slots}
-    return {
-        f"{prefix}indices": slots,
-        f"{prefix}lengths": checks.index_array(f"{prefix}topk_length", lengths, "batch", batch=batch),
-    }
+    """`leading` has the names and sizes of the one or two axes before `topk`."""
+    slots = checks.index_array(name, indices, " ".join([*leading, "topk"]), **leading)
+    checks.expect_at_most("topk", slots.shape[-1], _MAX_TOPK)
+    operands = {f"{prefix}indices": slots[:, None] if len(leading) == 1 else slots}
+    if lengths is not None:
+        operands[f"{prefix}lengths"] = checks.index_array(
+            f"{prefix}topk_length", lengths, next(iter(leading)), **leading
+        )
+    return operands
+
+
+@jax.jit
+def _own_lengths(boundaries: jax.Array, lengths: jax.Array) -> jax.Array:
+    owners = Owners.from_boundaries(boundaries, len(lengths))
+    return jnp.where(owners.invalid, -1, jnp.where(owners.queries > 0, lengths, 0))
+
+
+def _without_boundaries(operands: Operands) -> Operands:
+    """Sparse queries are independent, so ragged ones differ from a batch only in their padding."""
+    operands = dict(operands)
+    boundaries = operands.pop("cu_q")
+    for prefix in ("", "extra_"):
+        if (indices := operands.get(f"{prefix}indices")) is not None:
+            lengths = operands.get(f"{prefix}lengths", jnp.full(len(indices), indices.shape[2], jnp.int32))
+            operands[f"{prefix}lengths"] = _own_lengths(boundaries, lengths)
+    return operands

@@ -34,22 +34,28 @@ def own_pages(batch: int) -> jax.Array:
     return jnp.arange(batch, dtype=jnp.int32)[:, None]
 
 
-def _axes(settings: DecodeSettings, sparse: bool, cache_axes: str = "_ _ _ _") -> Axes:
+def _batch_label(operands: Operands) -> str:
+    """Ragged queries do not divide where their requests do."""
+    return "_" if "cu_q" in operands else "batch"
+
+
+def _axes(operands: Operands, settings: DecodeSettings, cache_axes: str = "_ _ _ _") -> Axes:
+    sparse, batch = "indices" in operands, _batch_label(operands)
     # Sparse queries are independent of each other, and dense ones are tied by their positions.
     token = "token" if sparse else "_"
     return Axes(
         operands={
-            **dict.fromkeys(("q", "q_rope"), f"batch {token} heads _"),
+            **dict.fromkeys(("q", "q_rope"), f"{batch} {token} heads _"),
             "cache": cache_axes,
             "extra_cache": "_ _ _ _",
-            "table": "batch _",
-            **dict.fromkeys(("indices", "extra_indices"), "batch token _"),
-            **dict.fromkeys(("lengths", "extra_lengths"), "batch"),
+            "table": f"{batch} _",
+            **dict.fromkeys(("indices", "extra_indices", "tree"), f"{batch} {token} _"),
+            **dict.fromkeys(("lengths", "extra_lengths", "starts"), batch),
             "sink": "heads",
             "cuts": "_ _",
-            **dict.fromkeys(("stamp", "descale_q", "descale_k"), "_"),
+            **dict.fromkeys(("cu_q", "stamp", "descale_q", "descale_k"), "_"),
         },
-        results=(f"batch {token} heads _", *[f"batch heads {token}"] * (1 + settings.wants_max_logits)),
+        results=(f"{batch} {token} heads _", *[f"{batch} heads {token}"] * (1 + settings.wants_max_logits)),
         pools={"cache": "indices", "extra_cache": "extra_indices"} if sparse else {"cache": "table"},
         pool_axes=2 if sparse else 1,
         hints=frozenset({"cuts", "stamp"}),
@@ -58,21 +64,21 @@ def _axes(settings: DecodeSettings, sparse: bool, cache_axes: str = "_ _ _ _") -
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _attend(operands: Operands, settings: DecodeSettings, backend: Backend) -> tuple[jax.Array, ...]:
-    sparse = "indices" in operands
-    contiguous = not sparse and "table" not in operands
-    kernel = fold_vmap(functools.partial(cuda.decode, settings=settings), _axes(settings, sparse))
+    contiguous = "indices" not in operands and "table" not in operands
+    kernel = fold_vmap(functools.partial(cuda.decode, settings=settings), _axes(operands, settings))
     on_platform = on_backend(backend, kernel, functools.partial(xla.decode, settings=settings))
 
     def on_shard(operands: Operands) -> tuple[jax.Array, ...]:
         if contiguous:
-            operands = operands | {"table": vary_like(own_pages(len(operands["q"])), operands["q"])}
+            operands = operands | {"table": vary_like(own_pages(len(operands["lengths"])), operands["q"])}
         return on_platform(operands)
 
     # A contiguous cache is divided with the batch, and several kv heads with the heads.
-    cache_axes = f"{'batch' if contiguous else '_'} _ {'heads' if operands['cache'].shape[2] > 1 else '_'} _"
+    pages = _batch_label(operands) if contiguous else "_"
+    cache_axes = f"{pages} _ {'heads' if operands['cache'].shape[2] > 1 else '_'} _"
     name = "flash_mla_sparse_fwd" if settings.wants_max_logits else "flash_mla_with_kvcache"
     operation = refuse_derivatives(
-        distribute(on_shard, _axes(settings, sparse, cache_axes), (settings, backend)),
+        distribute(on_shard, _axes(operands, settings, cache_axes), (settings, backend)),
         f"{name} is not differentiable. Apply jax.lax.stop_gradient to its inputs.",
     )
     return operation(vary_together(operands | {"q": require_platform(backend, operands["q"])}))

@@ -1,4 +1,4 @@
-"""Who attends whom in dense prefill: by position, by sequence, and by tile."""
+"""Who attends whom: by position, by sequence, and by tile."""
 
 from typing import Any, NamedTuple
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mla import _checks as checks
+from jax_mla._slots import requests_of_tokens
 
 MAX_POSITION = 2**29 - 1
 _UNBOUNDED = 2**30 - 1
@@ -26,6 +27,11 @@ class MaskRule(NamedTuple):
         reach = _UNBOUNDED if window is None else min(checks.static_int("window", window, 1) - 1, _UNBOUNDED)
         chunk = 0 if chunk is None else min(checks.static_int("chunk", chunk, 1), MAX_POSITION + 1)
         return cls(reach, 0 if checks.static_flag("causal", causal) else reach, chunk)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether there is a window or a chunk."""
+        return self.before < _UNBOUNDED or self.chunk > 0
 
     def transposed(self) -> "MaskRule":
         """The rule by which keys see queries."""
@@ -79,6 +85,25 @@ class Sequences(NamedTuple):
         queries = queries.without_first(jnp.where(invalid, 0, blind))
         unseen = jnp.where(queries.length > 0, rule.visible(queries.position)[0], keys.length)
         return Sequences(queries, keys.without_first(unseen), invalid)
+
+
+class Owners(NamedTuple):
+    """For each ragged query, `[tokens]`, its request and its place there."""
+
+    request: jax.Array
+    """One past the last for padding."""
+    queries: jax.Array
+    """How many the request has. Zero for padding."""
+    place: jax.Array
+    invalid: jax.Array
+
+    @classmethod
+    def from_boundaries(cls, boundaries: jax.Array, tokens: int) -> "Owners":
+        spans, _, invalid = Sequences.from_boundaries(boundaries[None], boundaries[None], tokens, tokens)
+        start, count, invalid = (jnp.pad(x[0], (0, 1)) for x in (spans.start, spans.length, invalid))
+        request = requests_of_tokens(jax.lax.cummax(boundaries), tokens) % len(boundaries)
+        index = jnp.arange(tokens, dtype=jnp.int32) - start[request]
+        return cls(request, count[request], index, invalid[request])
 
 
 class Tags(NamedTuple):

@@ -15,7 +15,7 @@ class DecodeSettings:
     dim: int
     dim_v: int
     scale: float
-    causal: bool
+    rule: MaskRule
     formats: tuple[Format, ...]
     """Of the cache, and of the extra one if there is any."""
     wants_max_logits: bool = False

@@ -36,9 +36,9 @@ class DecodeCase:
             **options,
         )
 
-    def expected(self, softmax_scale=None, causal=False, attn_sink=None, round_to=None):
+    def expected(self, softmax_scale=None, causal=False, attn_sink=None, round_to=None, **masks):
         arrays = (self.q, self.cache, self.table, self.lengths)
-        return oracle.decode(*arrays, self.dim_v, softmax_scale, causal, attn_sink, round_to)
+        return oracle.decode(*arrays, self.dim_v, softmax_scale, causal, attn_sink, round_to, **masks)
 
     def assert_matches(self, results, **options):
         out, lse = results

@@ -26,7 +26,7 @@ def attend(q, keys, values, visible, scale, sink=None, round_to=None):
     return rounded(out), lse[..., 0]
 
 
-def decode(q, cache, table, lengths, dim_v, scale=None, causal=False, sink=None, round_to=None):
+def decode(q, cache, table, lengths, dim_v, scale=None, causal=False, sink=None, round_to=None, **masks):
     q, cache = f64(q), np.asarray(cache)
     batch, q_len, heads, dim = q.shape
     pages, page_size, kv_heads, _ = cache.shape
@@ -35,24 +35,33 @@ def decode(q, cache, table, lengths, dim_v, scale=None, causal=False, sink=None,
     for request, length in enumerate(map(int, np.asarray(lengths))):
         if not 0 <= length <= table.shape[1] * page_size:
             continue
-        keys = np.arange(length)
+        visible = visible_keys(request, q_len, length, causal, **masks)
+        keys = np.flatnonzero(visible.any(axis=0))
         page = table[request, keys // page_size]
         if ((page < 0) | (page >= pages)).any():
             continue
         rows = f64(cache[page, keys % page_size])
-        visible = keys <= np.arange(length - q_len, length)[:, None] if causal else True
         for kv_head, group in enumerate(np.split(np.arange(heads), kv_heads)):
             part, lse[request, group] = attend(
                 q[request][:, group].swapaxes(0, 1),
                 rows[:, kv_head, :dim],
                 rows[:, kv_head, :dim_v],
-                visible,
+                visible[:, keys],
                 dim**-0.5 if scale is None else scale,
                 None if sink is None else np.asarray(sink)[group],
                 round_to,
             )
             out[request][:, group] = part.swapaxes(0, 1)
     return out, np.where(lse == -np.inf, np.inf, lse)
+
+
+def visible_keys(request, q_len, length, causal, cache_starts=None, tree_mask=None, **by_position):
+    visible = visible_pairs(np.arange(length - q_len, length), np.arange(length), causal, **by_position)
+    if cache_starts is not None:
+        visible &= np.arange(length) >= cache_starts[request]
+    if tree_mask is not None and (new := min(q_len, length)):
+        visible[:, -new:] &= tree_mask[request][:, -new:]
+    return visible
 
 
 def visible_pairs(q_positions, k_positions, causal=False, window=None, chunk=None):

@@ -15,6 +15,8 @@ _DIMS = ((576, 512), (512, 512), (320, 256), (288, 256))
 
 
 def why_unsupported(operands: Operands, settings: DecodeSettings) -> str | None:
+    if settings.rule.is_local or operands.keys() & {"starts", "tree", "cu_q"}:
+        return "the dense decode kernels take no window, chunk, cache_starts, tree_mask or cu_seqlens_q"
     q = operands["q"]
     caches = [operands[name] for name in ("cache", "extra_cache") if name in operands]
     unquantised = [
@@ -94,7 +96,7 @@ def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...
         *hints,
         dim=np.int32(settings.dim),
         softmax_scale=np.float32(settings.scale),
-        causal=settings.causal,
+        causal=settings.rule.after == 0,
         format=np.int32(settings.formats[0].kernel_id),
         extra_format=np.int32(settings.formats[-1].kernel_id),
     )

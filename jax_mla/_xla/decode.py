@@ -1,11 +1,13 @@
 """Attention over latent rows: dense paged decode, and sparse attention."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_mla._formats import E4M3, FP8, Format
+from jax_mla._masks import Owners
 from jax_mla._settings import DecodeSettings
 from jax_mla._transforms import Operands, vary_like
 from jax_mla._xla.cache import read_rows
@@ -19,13 +21,27 @@ _FEWEST_KEYS, _MOST_KEYS = 16, 1024
 _State = tuple[OnlineSoftmax, jax.Array]
 """The softmax so far, and which requests are invalid."""
 _Lookup = Callable[[jax.Array], tuple[jax.Array, jax.Array, jax.Array]]
-"""For some keys: their slots, whether they count, and the requests that they invalidate."""
+"""For some keys of each request: their slots, which queries see them, and whether they invalidate it."""
+
+
+class _Requests(NamedTuple):
+    """Dense requests, or ragged queries that each count as one."""
+
+    table_row: jax.Array
+    start: jax.Array
+    length: jax.Array
+    invalid: jax.Array
+    first_new_key: jax.Array
+    positions: jax.Array
+    """`[batch, q_len]`."""
+    tree: jax.Array | None
 
 
 def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...]:
     q = join_parts(operands["q"], operands.get("q_rope"))
     q = q.astype(jnp.bfloat16) if q.dtype == E4M3 else q
-    out, lse, largest, invalid = (_sparse if "indices" in operands else _dense)(q, operands, settings)
+    attend = _sparse if "indices" in operands else _ragged if "cu_q" in operands else _dense
+    out, lse, largest, invalid = attend(q, operands, settings)
     if "sink" in operands:
         out = out * sink_factor(lse, operands["sink"])[..., None]
     empty = lse == -jnp.inf
@@ -42,28 +58,68 @@ def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...
 
 
 def _dense(q: jax.Array, operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...]:
-    cache, table, lengths = (operands[name] for name in ("cache", "table", "lengths"))
+    batch, q_len, _, _ = q.shape
+    lengths = operands["lengths"]
+    requests = _Requests(
+        jnp.arange(batch),
+        operands.get("starts", jnp.zeros_like(lengths)),
+        lengths,
+        jnp.zeros(batch, bool),
+        lengths - q_len,
+        lengths[:, None] + jnp.arange(-q_len, 0, dtype=jnp.int32),
+        operands.get("tree"),
+    )
+    return _attend_pages(q, requests, operands, settings)
+
+
+def _ragged(q: jax.Array, operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...]:
+    owners, tree = Owners.from_boundaries(operands["cu_q"], len(q)), operands.get("tree")
+    starts = operands.get("starts", jnp.zeros_like(operands["lengths"]))
+    start, length = (jnp.pad(x, (0, 1))[owners.request] for x in (starts, operands["lengths"]))
+    invalid = owners.invalid if tree is None else owners.invalid | (owners.queries > tree.shape[2])
+    first = length - owners.queries
+    requests = _Requests(owners.request, start, length, invalid, first, (first + owners.place)[:, None], tree)
+    *results, invalid = _in_chunks(
+        lambda q, requests: _attend_pages(q, requests, operands, settings), q, requests, operands, settings
+    )
+    # A wrong page spoils the whole request, whichever of its queries sees it.
+    spoiled = jax.ops.segment_max(invalid, owners.request, len(operands["cu_q"]))
+    return *results, spoiled[owners.request]
+
+
+def _attend_pages(
+    q: jax.Array, requests: _Requests, operands: Operands, settings: DecodeSettings
+) -> tuple[jax.Array, ...]:
+    cache, table = operands["cache"], operands["table"]
     pages, page_size, _, _ = cache.shape
-    capacity = table.shape[1] * page_size if pages else 0
-    invalid = (lengths < 0) | (lengths > capacity)
-    lengths = jnp.where(invalid, 0, lengths)
+    capacity = table.shape[1] * page_size if pages and len(table) else 0
+    invalid = requests.invalid | (requests.length < 0) | (requests.length > capacity)
+    length = jnp.where(invalid, 0, requests.length)[:, None]
+    begins, ends = settings.rule.visible(requests.positions)
+    begins, ends = jnp.maximum(begins, requests.start[:, None]).clip(0, length), ends.clip(0, length)
+    first = begins.min(axis=1, keepdims=True, initial=capacity)
 
-    def look_up(keys: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        live = keys < lengths[:, None]
-        page = jnp.take(table, keys // page_size, axis=1, mode="clip")
-        return page * page_size + keys % page_size, live, (live & ((page < 0) | (page >= pages))).any(axis=1)
+    def look_up(offsets: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        keys = first + offsets
+        visible = (begins[:, :, None] <= keys[:, None]) & (keys[:, None] < ends[:, :, None])
+        if requests.tree is not None:
+            # The first column stands for all earlier keys.
+            tree = jnp.pad(requests.tree, [(0, 0), (0, 0), (1, 0)], constant_values=True)
+            column = (keys - requests.first_new_key[:, None] + 1).clip(0, tree.shape[2] - 1)
+            visible &= jnp.take_along_axis(tree, column[:, None], axis=2)
+        page = table.at[requests.table_row[:, None], keys // page_size].get(mode="clip")
+        spoiled = visible.any(axis=1) & ((page < 0) | (page >= pages))
+        return page * page_size + keys % page_size, visible, spoiled.any(axis=1)
 
-    later_queries = jnp.arange(q.shape[1])[::-1] if settings.causal else jnp.zeros(q.shape[1], jnp.int32)
-    ends = lengths[:, None] - later_queries
     state = _start(q, operands, settings, invalid)
     softmax, invalid = _attend(
-        state, q, cache, settings.formats[0], look_up, ends, capacity, operands, settings
+        state, q, cache, settings.formats[0], look_up, ends - first, capacity, operands, settings
     )
     return *_finish(softmax), invalid
 
 
 def _sparse(q: jax.Array, operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...]:
-    """Each token counts as a request, and they go in chunks."""
+    """Each token counts as a request."""
     batch, q_len, heads, dim = q.shape
     prefixes = ("", "extra_")[: len(settings.formats)]
     invalid = vary_like(jnp.zeros(batch, bool), q)
@@ -89,7 +145,7 @@ def _sparse(q: jax.Array, operands: Operands, settings: DecodeSettings) -> tuple
                 slot = jnp.take(indices, keys, axis=1, mode="clip")
                 return (
                     slot,
-                    (keys < lengths[:, None]) & (slot >= 0) & (slot < slots),
+                    ((keys < lengths[:, None]) & (slot >= 0) & (slot < slots))[:, None],
                     jnp.zeros(len(slot), bool),
                 )
 
@@ -97,22 +153,35 @@ def _sparse(q: jax.Array, operands: Operands, settings: DecodeSettings) -> tuple
             state = _attend(
                 state, q, cache, kv_format, look_up, lengths[:, None], capacity, operands, settings
             )
-        out, lse, largest = _finish(state[0])
-        # A sink rounds once more otherwise.
-        return out if "sink" in operands else out.astype(q.dtype), lse, largest
+        return _finish(state[0])
 
-    tokens = batch * q_len
+    results = _in_chunks(attend_chunk, q.reshape(batch * q_len, 1, heads, dim), lists, operands, settings)
+    return *(x.reshape(batch, q_len, *x.shape[2:]) for x in results), invalid
+
+
+def _in_chunks(
+    attend: Callable[[jax.Array, Any], tuple[jax.Array, ...]],
+    q: jax.Array,
+    per_token: Any,
+    operands: Operands,
+    settings: DecodeSettings,
+) -> tuple[jax.Array, ...]:
+    """Returns `attend(q, per_token)` in bounded memory. The last chunk is padded with zeros."""
+    tokens, _, heads, dim = q.shape
     chunk = max(min(_BLOCK_ELEMENTS // (128 * (dim + heads) + heads * settings.dim_v), tokens), 1)
     chunks = -(-tokens // chunk)
 
-    def in_chunks(array: jax.Array) -> jax.Array:
+    def split(array: jax.Array) -> jax.Array:
         padded = jnp.pad(array, [(0, chunks * chunk - tokens), *[(0, 0)] * (array.ndim - 1)])
         return padded.reshape(chunks, chunk, *array.shape[1:])
 
-    results = jax.lax.map(
-        lambda x: attend_chunk(*x), jax.tree.map(in_chunks, (q.reshape(tokens, 1, heads, dim), lists))
-    )
-    return *(jax.lax.collapse(x, 0, 3)[:tokens].reshape(batch, q_len, *x.shape[3:]) for x in results), invalid
+    def attend_chunk(arguments: tuple[jax.Array, Any]) -> tuple[jax.Array, ...]:
+        out, *others = attend(*arguments)
+        # A sink rounds once more otherwise.
+        return out if "sink" in operands else out.astype(q.dtype), *others
+
+    results = jax.lax.map(attend_chunk, jax.tree.map(split, (q, per_token)))
+    return tuple(jax.lax.collapse(x, 0, 2)[:tokens] for x in results)
 
 
 def _start(q: jax.Array, operands: Operands, settings: DecodeSettings, invalid: jax.Array) -> _State:
@@ -135,12 +204,12 @@ def _attend(
     cache: jax.Array,
     kv_format: Format,
     look_up: _Lookup,
-    ends: jax.Array,
+    counts: jax.Array,
     capacity: int,
     operands: Operands,
     settings: DecodeSettings,
 ) -> _State:
-    """Adds the keys before `ends [batch, q_len]`, a block at a time."""
+    """Adds keys a block at a time, up to the largest of `counts`."""
     if capacity == 0:
         return state
     batch, q_len, heads, dim = q.shape
@@ -154,14 +223,13 @@ def _attend(
     def attend_block(index: jax.Array, state: _State) -> _State:
         softmax, invalid = state
         keys = index * block + jnp.arange(block, dtype=jnp.int32)
-        slots, live, spoiled = look_up(keys)
+        slots, visible, spoiled = look_up(keys)
         # Without the barrier, jaxlib 0.10 widens a whole bf16 cache to f32 ahead of the loop on a CPU.
         pool, slots = jax.lax.optimization_barrier((cache, slots))
         rows = read_rows(pool, kv_format, slots, cache_scale)[..., :dim]
         rows = rows.astype(q.dtype) if kv_format.is_quantised else rows
         # A weight of zero would not hide a NaN.
-        rows = jnp.where(live[:, :, None, None], rows, 0)
-        visible = live[:, None] & (keys < ends[:, :, None])
+        rows = jnp.where(visible.any(axis=1)[:, :, None, None], rows, 0)
         logits = jnp.where(
             visible[:, :, None, None], product("bqhgd,bkhd->bqhgk", grouped, rows) * scale, -jnp.inf
         )
@@ -170,4 +238,4 @@ def _attend(
             logits, lambda p: product("bqhgk,bkhd->bqhgd", p.astype(weight_dtype), values)
         ), invalid | spoiled
 
-    return jax.lax.fori_loop(0, -(-ends.max(initial=0) // block), attend_block, state)
+    return jax.lax.fori_loop(0, -(-counts.max(initial=0) // block), attend_block, state)
