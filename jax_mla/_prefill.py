@@ -87,7 +87,7 @@ def mla_attention(
         chunk=chunk,
         implementation=implementation,
         wants_max_logits=checks.static_flag("return_stats", return_stats),
-        attends_itself=kv_segment_ids is None and kv_positions is None,
+        attends_itself=q_len == kv_len and kv_segment_ids is None and kv_positions is None,
     )
     return (out, jax.lax.stop_gradient(max_logits[0]), lse) if max_logits else out
 

@@ -1,6 +1,7 @@
 """Dense prefill as one differentiable operation, on arrays `[batch, tokens, heads, columns]`."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,7 +16,9 @@ from jax_mla._transforms import (
     Operands,
     Operation,
     distribute,
+    explicit_sharding,
     fold_vmap,
+    may_be_sharded,
     refuse_derivatives,
     vary_together,
 )
@@ -23,14 +26,6 @@ from jax_mla._xla import prefill as xla
 from jax_mla._xla.softmax import sink_factor
 
 CHECKPOINT_NAME = "jax_mla"
-
-_MATRIX, _STATISTIC, _ONE_HEAD = "batch _ heads _", "batch _ heads", "batch _ _ _"
-_OPERAND_AXES = {
-    **dict.fromkeys(("q", "qkv", "q_rope", "k", "kv", "k_rope", "v", "d_out"), _MATRIX),
-    **dict.fromkeys(("lse", "delta"), _STATISTIC),
-    **dict.fromkeys(("cu_q", "cu_kv", "q_segments", "kv_segments", "q_positions", "kv_positions"), "batch _"),
-    "sink": "heads",
-}
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -46,14 +41,46 @@ def _run(
     on_cuda: Any, on_xla: Any, axes: Axes, operands: Operands, settings: PrefillSettings, backend: Backend
 ) -> tuple[jax.Array, ...]:
     kernel: Operation = fold_vmap(functools.partial(on_cuda, settings=settings), axes)
-    operation = on_backend(backend, kernel, functools.partial(on_xla, settings=settings))
+    on_platform = on_backend(backend, kernel, functools.partial(on_xla, settings=settings))
+    tokens_q, tokens_kv = (operands[view.operand].shape[1] for view in (settings.q, settings.k))
+    by_position = settings.rule.is_local or settings.rule.after == 0
+    if may_be_sharded(operands) and by_position and not operands.keys() & {"cu_q", "q_positions"}:
+        operands = operands | {"q_index": jnp.arange(tokens_kv - tokens_q, tokens_kv, dtype=jnp.int32)}
+
+    def on_shard(operands: Operands) -> tuple[jax.Array, ...]:
+        operands = dict(operands)
+        index = operands.pop("q_index", None)
+        # Positions cost the kernels a little time, so only a part of the queries is told where it lies.
+        if index is not None and len(index) < tokens_q:
+            operands["q_positions"] = jnp.broadcast_to(index, operands["q"].shape[:2])
+        return on_platform(operands)
+
     message = "jax_mla's prefill has only first derivatives, in reverse mode."
-    return refuse_derivatives(distribute(operation, axes, (settings, backend)), message)(operands)
+    return refuse_derivatives(distribute(on_shard, axes, (settings, backend)), message)(operands)
 
 
-def _axes(operands: Operands, may_be_shared: tuple[str, ...], results: tuple[str, ...]) -> Axes:
-    shared = {name: _ONE_HEAD for name in may_be_shared if name in operands and operands[name].shape[2] == 1}
-    return Axes(_OPERAND_AXES | shared, results)
+def _axes(operands: Operands, settings: PrefillSettings, results_like: Sequence[str]) -> Axes:
+    """Each result has the axes of one of the operands."""
+    # Boundaries count tokens from the start of the whole array.
+    queries = "_" if "cu_q" in operands else "queries"
+
+    def of_keys(operand: str) -> str:
+        is_shared = operand in operands and operands[operand].shape[2] == 1
+        return "batch _ _ _" if is_shared else "batch _ heads _"
+
+    axes = {
+        **dict.fromkeys(("q", "qkv", "q_rope"), f"batch {queries} heads _"),
+        **dict.fromkeys(("k", "kv"), of_keys(settings.k.operand)),
+        "k_rope": of_keys("k_rope"),
+        "v": of_keys(settings.k.operand),
+        "d_out": f"batch {queries} heads _",
+        **dict.fromkeys(("lse", "delta"), f"batch {queries} heads"),
+        **dict.fromkeys(("q_segments", "q_positions"), "batch queries"),
+        **dict.fromkeys(("cu_q", "cu_kv", "kv_segments", "kv_positions"), "batch _"),
+        "q_index": "queries",
+        "sink": "heads",
+    }
+    return Axes(axes, tuple(axes[name] for name in results_like), summed=frozenset({"queries", "heads"}))
 
 
 def _is_empty(operands: Operands, settings: PrefillSettings) -> bool:
@@ -68,7 +95,7 @@ def _attend(operands: Operands, settings: PrefillSettings, backend: Backend) -> 
         q = operands[settings.q.operand]
         out = jnp.zeros_like(q, shape=(*q.shape[:3], settings.v.width))
         return out, *[jnp.full_like(q[..., 0], -jnp.inf, jnp.float32)] * statistics
-    axes = _axes(operands, ("k", "kv", "k_rope", "v"), (_MATRIX, *[_STATISTIC] * statistics))
+    axes = _axes(operands, settings, ["q", *["lse"] * statistics])
     return _run(cuda.forward, xla.forward, axes, operands, settings, backend)
 
 
@@ -100,7 +127,7 @@ def _attend_backward(
 
     names = [name for name in ("q", "q_rope", "k", "k_rope", "v") if name in operands or "rope" not in name]
     inputs = {name: array for name, array in operands.items() if name != "sink"} | rows
-    axes = _axes(operands, ("k_rope",), (_MATRIX,) * len(names))
+    axes = _axes(operands, settings, [name.removesuffix("_rope") for name in names])
     parts = dict(zip(names, _run(cuda.backward, xla.backward, axes, inputs, settings, backend), strict=True))
 
     views = {"q": settings.q, "k": settings.k, "v": settings.v}
@@ -111,6 +138,9 @@ def _attend_backward(
     for name, part in parts.items():
         is_shared = operands[name].shape[2] < part.shape[2]
         gradients[name] = part.sum(axis=2, keepdims=True) if is_shared else part
+    for name, gradient in gradients.items():
+        if gradient is not None and (sharding := explicit_sharding(operands[name])):
+            gradients[name] = jax.sharding.reshard(gradient, sharding)
     return (gradients,)
 
 

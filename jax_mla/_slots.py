@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_mla import _checks as checks
-from jax_mla._xla.cache import NO_SLOT, explicit_sharding
+from jax_mla._transforms import explicit_sharding
+from jax_mla._xla.cache import NO_SLOT
 
 
 def logical_to_slots(

@@ -7,7 +7,7 @@ shard. `fold_vmap` goes around a kernel call inside it, and turns a mapped axis 
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,8 @@ class Axes:
     """How many leading axes of a pool an index runs over."""
     hints: frozenset[str] = frozenset()
     """Operands whose values affect only speed."""
+    summed: frozenset[str] = frozenset()
+    """Labels over whose shards a result adds up, if it lacks them."""
 
     def mapped(self, is_mapped: Mapping[str, bool]) -> "Axes":
         label = f"mapped{len(self.results[0].split())}"
@@ -79,6 +81,12 @@ def vmap_over(
 def _mesh_of(operands: Operands) -> Any:
     meshes = (jax.typeof(array).sharding.mesh for array in operands.values())
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def explicit_sharding(array: jax.Array) -> Any:
+    """The sharding that is part of the array's type, or None."""
+    sharding = jax.typeof(array).sharding
+    return sharding if sharding.mesh.explicit_axes else None
 
 
 def may_be_sharded(operands: Operands) -> bool:
@@ -123,22 +131,40 @@ def _dispatch_on_mesh(operation: Operation, axes: Axes, settings: object, operan
     if not mesh.explicit_axes:
         return _partition_automatically(operation, axes, settings, operands)
 
-    in_specs, out_specs = _choose_specs(axes, operands, {name: s.spec for name, s in shardings.items()}, mesh)
+    layout = _choose_layout(axes, operands, {name: s.spec for name, s in shardings.items()}, mesh)
     with jax.sharding.use_abstract_mesh(mesh):
         if not mesh.auto_axes:
-            operands = jax.sharding.reshard(operands, in_specs)
-            return jax.shard_map(operation, in_specs=(in_specs,), out_specs=out_specs, check_vma=False)(
-                operands
+            on_shards = jax.shard_map(
+                lambda operands: layout.add_up(operation(operands)),
+                in_specs=(layout.operands,),
+                out_specs=layout.results,
+                check_vma=False,
             )
+            return on_shards(jax.sharding.reshard(operands, layout.operands))
         return jax.sharding.auto_axes(
             lambda operands: _partition_automatically(operation, axes, settings, operands),
-            out_sharding=out_specs,
+            out_sharding=layout.results,
         )(operands)
 
 
-def _choose_specs(
+class _Layout(NamedTuple):
+    operands: dict[str, PartitionSpec]
+    results: tuple[PartitionSpec, ...]
+    sums: tuple[tuple[str, ...], ...]
+    """For each result, the mesh axes along which shards hold only a term of it."""
+
+    def add_up(self, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return tuple(
+            jax.lax.psum(x.astype(jnp.promote_types(x.dtype, jnp.float32)), over).astype(x.dtype)
+            if over
+            else x
+            for x, over in zip(results, self.sums, strict=True)
+        )
+
+
+def _choose_layout(
     axes: Axes, operands: Mapping[str, Any], specs: Mapping[str, PartitionSpec], mesh: Any
-) -> tuple[dict[str, PartitionSpec], tuple[PartitionSpec, ...]]:
+) -> _Layout:
     """Gives each label the mesh axes of the first operand that shards it, as far as they divide its sizes."""
     labels = {name: axes.operands[name].split() for name in axes.operands if name in operands}
     sizes = [pair for name in labels for pair in zip(labels[name], operands[name].shape, strict=True)]
@@ -158,7 +184,15 @@ def _choose_specs(
     def spec(array_axes: str) -> PartitionSpec:
         return PartitionSpec(*(chosen.get(label) for label in array_axes.split()))
 
-    return {name: spec(axes.operands[name]) for name in labels}, tuple(map(spec, axes.results))
+    def sum_axes(array_axes: str) -> tuple[str, ...]:
+        lacking = sorted(axes.summed - set(array_axes.split()))
+        return tuple(mesh_axis for label in lacking for mesh_axis in chosen.get(label, ()))
+
+    return _Layout(
+        {name: spec(axes.operands[name]) for name in labels},
+        tuple(map(spec, axes.results)),
+        tuple(map(sum_axes, axes.results)),
+    )
 
 
 def _sharding_rule(axes: Axes, operands: Operands, results: tuple[Any, ...]) -> tuple[str, dict[str, int]]:
@@ -191,17 +225,20 @@ def _partition_automatically(operation: Operation, axes: Axes, settings: object,
         if mesh.empty:
             return mesh, by_position, tuple(r.sharding for r in results), tuple(a.sharding for a in arguments)
         shapes = dict(zip(names, arguments, strict=True))
-        in_specs, out_specs = _choose_specs(
-            axes, shapes, {n: a.sharding.spec for n, a in shapes.items()}, mesh
-        )
+        layout = _choose_layout(axes, shapes, {n: a.sharding.spec for n, a in shapes.items()}, mesh)
 
         def on_shard(*arrays: jax.Array) -> tuple[jax.Array, ...]:
             manual = mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
             with jax.sharding.use_abstract_mesh(manual):
-                return by_position(*arrays)
+                return layout.add_up(by_position(*arrays))
 
-        out_shardings = tuple(NamedSharding(mesh, spec) for spec in out_specs)
-        return mesh, on_shard, out_shardings, tuple(NamedSharding(mesh, in_specs[name]) for name in names)
+        out_shardings = tuple(NamedSharding(mesh, spec) for spec in layout.results)
+        return (
+            mesh,
+            on_shard,
+            out_shardings,
+            tuple(NamedSharding(mesh, layout.operands[name]) for name in names),
+        )
 
     partitioned = custom_partitioning(by_position)
     results = jax.eval_shape(by_position, *operands.values())

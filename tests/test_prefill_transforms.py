@@ -1,5 +1,6 @@
 """Dense prefill under JAX's transforms, and sharded on 8 CPU devices."""
 
+import dataclasses
 import functools
 import re
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import MESH_KINDS, make_mesh, place, run_and_list_collectives
 from prefill_cases import batched_case, varlen_case
@@ -169,3 +171,71 @@ def test_shared_operands_need_only_a_sum(kind):
     case.assert_matches({"dq": dq, "dv": dv, "d_sink": d_sink})
     exact = case.expected()["dk"][..., 128:].sum(axis=2, keepdims=True)
     assert np.linalg.norm(dk_rope - exact) < 0.02 * np.linalg.norm(exact)
+
+
+def check_sharded(case, kind, query_spec, key_spec):
+    """Returns the results, and the collectives that they took."""
+    mesh = make_mesh(kind)
+    names = ("q", "d_out", "d_lse", "k", "v")
+    arrays = place(mesh, [getattr(case, name) for name in names], [query_spec] * 3 + [key_spec] * 2)
+    results, collectives = run_and_list_collectives(
+        lambda *x: dataclasses.replace(case, **dict(zip(names, x, strict=True))).run(None), *arrays
+    )
+    case.assert_matches(jax.device_get(results))
+    for name in ("out", "dq"):
+        assert results[name].sharding.is_equivalent_to(NamedSharding(mesh, query_spec), 4)
+    return collectives
+
+
+SEQUENCE = P("data", "model")
+ZIGZAG = np.r_[0:5, 35:40, 5:10, 30:35, 10:15, 25:30, 15:25]
+
+
+@pytest.mark.parametrize("kind", MESH_KINDS)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"causal": True, "kv_len": 56, "sink": np.array([1, 9], np.float32)},
+        {"window": 7, "segment_ids": [np.arange(40) // 15] * 2},
+        {"causal": True, "positions": [ZIGZAG] * 2},
+    ],
+    ids=lambda arguments: " ".join(arguments),
+)
+def test_sharded_queries_mask_by_global_position(kind, arguments):
+    assert check_sharded(batched_case(2, 40, **arguments), kind, SEQUENCE, P("data")) == {"all-reduce"}
+
+
+@pytest.mark.parametrize("kind", MESH_KINDS)
+def test_sharded_keys_are_gathered(kind):
+    assert "all-gather" in check_sharded(batched_case(2, 40, causal=True), kind, SEQUENCE, SEQUENCE)
+
+
+@pytest.mark.parametrize("kind", MESH_KINDS)
+def test_one_kv_head_needs_only_a_sum(kind):
+    case = batched_case(2, 40, heads=8, kv_heads=1, causal=True)
+    assert check_sharded(case, kind, SPEC, P("data")) == {"all-reduce"}
+
+
+@pytest.mark.parametrize("kind", MESH_KINDS)
+def test_vmap_of_gradients_with_sharded_queries(kind):
+    case = batched_case(2, 40, causal=True)
+    specs = [
+        P("data", None, "model"),
+        P("data"),
+        P("data"),
+        P("data", None, "model"),
+        P("data", None, "model"),
+    ]
+    arrays = place(make_mesh(kind), [x[:, None] for x in arrays_of(case)], specs)
+    results = jax.jit(jax.vmap(functools.partial(with_gradients, attend)))(*arrays)
+    case.assert_matches({name: np.asarray(result)[:, 0] for name, result in results.items()})
+
+
+def test_each_shard_of_the_queries_in_turn(implementation):
+    """What the devices run when the sequence is sharded. Whole tiles of keys go unseen."""
+    for positions in np.arange(768).reshape(3, 1, 256):
+        case = batched_case(
+            1, 256, 768, positions=positions, kv_positions=[np.arange(768)], causal=True, window=200
+        )
+        case.check(implementation)

@@ -1,20 +1,13 @@
 """Reading and writing the rows of a cache, in any format."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jax_mla._formats import Format
+from jax_mla._transforms import explicit_sharding
 
 NO_SLOT = -1
 INVALID_SLOT = -2
-
-
-def explicit_sharding(array: jax.Array) -> Any:
-    """Indexing an explicitly sharded array needs to be told how the result is sharded."""
-    sharding = jax.typeof(array).sharding
-    return sharding if sharding.mesh.explicit_axes else None
 
 
 def _index_split_pages(
