@@ -131,7 +131,7 @@ def _attend_backward(
     parts = dict(zip(names, _run(cuda.backward, xla.backward, axes, inputs, settings, backend), strict=True))
 
     views = {"q": settings.q, "k": settings.k, "v": settings.v}
-    for operand in {view.operand for view in views.values()}:
+    for operand in sorted({view.operand for view in views.values()}):
         gradients[operand] = jnp.concatenate(
             [parts.pop(n) for n, view in views.items() if view.operand == operand], -1
         )

@@ -267,7 +267,7 @@ def fold_vmap(kernel: Operation, axes: Axes) -> Operation:
                 operands[name] = jnp.broadcast_to(operands[name], (size, *operands[name].shape))
                 mapped.add(name)
 
-        for name in mapped & axes.hints:
+        for name in sorted(mapped & axes.hints):
             hint = operands[name]
             operands[name] = hint[0] if size else jnp.zeros(hint.shape[1:], hint.dtype)
             mapped.remove(name)
@@ -282,7 +282,7 @@ def fold_vmap(kernel: Operation, axes: Axes) -> Operation:
             # Something that the whole batch shares is mapped, so each member needs its own launch.
             results = jax.lax.map(lambda member: folded(operands | member), {n: operands[n] for n in mapped})
         else:
-            for name in batched:
+            for name in sorted(batched):  # The persistent cache needs the same program every time.
                 map_by_broadcast(name)
                 batch = operands[name].shape[1]
                 operands[name] = jax.lax.collapse(operands[name], 0, 2)
