@@ -11,6 +11,7 @@ from decode_cases import DecodeCase, assert_same_bits, make_case, normal
 import jax_mla
 from jax_mla._cuda import decode
 from jax_mla._formats import FORMATS
+from jax_mla._masks import MaskRule
 from jax_mla._settings import DecodeSettings
 
 
@@ -158,8 +159,7 @@ def test_failed_launch_raises(hopper):
     # Rows of 577 values cannot be described to the copy engine. The public function refuses them earlier.
     cache = normal(np.random.default_rng(0), (2, 64, 1, 577), jnp.bfloat16)
     operands = {"q": case.q, "cache": cache, "table": case.table, "lengths": case.lengths}
+    settings = DecodeSettings(576, 512, 1.0, MaskRule.from_arguments(False, None, None), (FORMATS["bf16"],))
     with pytest.raises(jax.errors.JaxRuntimeError, match="jax_mla: cuTensorMapEncodeTiled failed"):
-        jax.block_until_ready(
-            decode.decode(operands, DecodeSettings(576, 512, 1.0, False, (FORMATS["bf16"],)))
-        )
+        jax.block_until_ready(decode.decode(operands, settings))
     case.check("cuda")
