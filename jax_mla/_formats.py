@@ -128,9 +128,7 @@ def _saturate(values: jax.Array, dtype: Any) -> jax.Array:
     """Infinities stay if the dtype has them."""
     largest = float(jnp.finfo(dtype).max)
     if float(jnp.finfo(values.dtype).max) > largest:
-        values = values.astype(
-            jnp.promote_types(values.dtype if values.dtype != E4M3 else jnp.float32, jnp.float32)
-        )
+        values = values.astype(jnp.promote_types(values.dtype, jnp.float32))
         values = jnp.where(jnp.isinf(values) & (dtype != E4M3), values, values.clip(-largest, largest))
     return values.astype(dtype)
 

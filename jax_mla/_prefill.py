@@ -260,10 +260,7 @@ def _attend(
         operands[q.operand].shape,
         operands[k.operand].shape,
     )
-    q_dim, k_dim = (
-        view.width + (operands[rope].shape[-1] if rope in operands else 0)
-        for view, rope in ((q, "q_rope"), (k, "k_rope"))
-    )
+    q_dim, k_dim = q.dim(operands), k.dim(operands)
     if q_dim != k_dim or q_dim == 0 or v.width == 0:
         raise ValueError(
             f"q, k and v have dims {q_dim}, {k_dim} and {v.width}; expected the first two equal, and none 0."

@@ -42,7 +42,7 @@ def _run(
 ) -> tuple[jax.Array, ...]:
     kernel: Operation = fold_vmap(functools.partial(on_cuda, settings=settings), axes)
     on_platform = on_backend(backend, kernel, functools.partial(on_xla, settings=settings))
-    tokens_q, tokens_kv = (operands[view.operand].shape[1] for view in (settings.q, settings.k))
+    tokens_q, tokens_kv = settings.q.tokens(operands), settings.k.tokens(operands)
     by_position = settings.rule.is_local or settings.rule.after == 0
     if may_be_sharded(operands) and by_position and not operands.keys() & {"cu_q", "q_positions"}:
         operands = operands | {"q_index": jnp.arange(tokens_kv - tokens_q, tokens_kv, dtype=jnp.int32)}

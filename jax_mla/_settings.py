@@ -31,6 +31,14 @@ class View(NamedTuple):
     def of(self, operands: Operands) -> jax.Array:
         return operands[self.operand][..., self.first : self.first + self.width]
 
+    def dim(self, operands: Operands) -> int:
+        """The width, with that of the operand's rope part if it has one."""
+        rope = operands.get(f"{self.operand}_rope")
+        return self.width + (0 if rope is None else rope.shape[-1])
+
+    def tokens(self, operands: Operands) -> int:
+        return operands[self.operand].shape[1]
+
 
 @dataclasses.dataclass(frozen=True)
 class PrefillSettings:

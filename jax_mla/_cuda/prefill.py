@@ -20,15 +20,11 @@ _TAG_OPERANDS = frozenset({"q_segments", "kv_segments", "q_positions", "kv_posit
 _ATOMICS_PAY_FROM = 1536
 
 
-def _dim(operands: Operands, settings: PrefillSettings) -> int:
-    return settings.q.width + (operands["q_rope"].shape[-1] if "q_rope" in operands else 0)
-
-
 def why_unsupported(operands: Operands, settings: PrefillSettings) -> str | None:
     dtypes = {operands[view.operand].dtype for view in (settings.q, settings.k, settings.v)}
     if len(dtypes) > 1 or not dtypes <= set(map(jnp.dtype, KERNEL_DTYPES)):
         return f"the kernels take bfloat16 or float16, not {' and '.join(sorted(map(str, dtypes)))}"
-    dims = _dim(operands, settings), settings.v.width
+    dims = settings.q.dim(operands), settings.v.width
     if any(dim > _MAX_DIM or dim % 8 for dim in dims):
         return (
             f"the prefill kernels take dims that are multiples of 8 up to {_MAX_DIM}, not {dims[0]}/{dims[1]}"
@@ -42,13 +38,9 @@ def can_read_split(nope: jax.Array) -> bool:
     return nope.shape[-1] > 0 and nope.shape[-1] % SLAB_COLUMNS == 0
 
 
-def _token_counts(operands: Operands, settings: PrefillSettings) -> tuple[int, int]:
-    return operands[settings.q.operand].shape[1], operands[settings.k.operand].shape[1]
-
-
 def _tags(operands: Operands, settings: PrefillSettings) -> tuple[Tags, Tags] | None:
     return (
-        Tags.given_or_default(operands, *_token_counts(operands, settings))
+        Tags.given_or_default(operands, settings.q.tokens(operands), settings.k.tokens(operands))
         if _TAG_OPERANDS & operands.keys()
         else None
     )
@@ -83,8 +75,8 @@ def _sequence_table(
 def _schedule(
     operands: Operands, settings: PrefillSettings, backward: bool, owns_queries: bool
 ) -> tuple[list[jax.Array], MaskRule]:
-    own_rows, other_rows = kernels().prefill_tile_rows(_dim(operands, settings), settings.v.width, backward)
-    tokens = _token_counts(operands, settings)
+    own_rows, other_rows = kernels().prefill_tile_rows(settings.q.dim(operands), settings.v.width, backward)
+    tokens = settings.q.tokens(operands), settings.k.tokens(operands)
     tags = _tags(operands, settings)
     rule = settings.rule if owns_queries else settings.rule.transposed()
 
@@ -170,7 +162,7 @@ def backward(operands: Operands, settings: PrefillSettings) -> tuple[jax.Array, 
     def gradient(like: jax.Array, width: int) -> jax.ShapeDtypeStruct | None:
         return jax.ShapeDtypeStruct((*like.shape[:3], width), q.dtype) if width else None
 
-    dim = _dim(operands, settings)
+    dim = settings.q.dim(operands)
     of_queries = [gradient(q, settings.q.width), gradient(q, dim - settings.q.width)]
     of_keys = [
         gradient(k, settings.k.width),
