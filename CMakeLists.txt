@@ -28,12 +28,23 @@ set(CMAKE_CUDA_STANDARD 20)
 
 find_package(nanobind CONFIG REQUIRED)
 file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*/*.cc csrc/*/*.cu)
+# These serve every GPU from Ampere on: as machine code for 8.x, and as PTX for the driver to compile on others.
+file(GLOB AMPERE_SOURCES CONFIGURE_DEPENDS csrc/latent/ampere_*.cu)
+list(REMOVE_ITEM SOURCES ${AMPERE_SOURCES} "${CMAKE_CURRENT_SOURCE_DIR}/csrc/latent/list_units.cu")
+add_library(ampere OBJECT ${AMPERE_SOURCES})
+add_library(list_units OBJECT csrc/latent/list_units.cu)
+set_target_properties(ampere PROPERTIES CUDA_ARCHITECTURES 80)
+set_target_properties(list_units PROPERTIES CUDA_ARCHITECTURES "80;90-real")
 nanobind_add_module(_kernels STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${SOURCES})
-target_include_directories(_kernels PRIVATE csrc)
-target_include_directories(_kernels SYSTEM PRIVATE "${CUTLASS_INCLUDE}" "${XLA_INCLUDE}" "${CUDAToolkit_ROOT}/include")
-target_compile_definitions(_kernels PRIVATE JAX_MLA_JAXLIB_VERSION="${JAXLIB_VERSION}"
-                                            $<$<BOOL:${JAX_MLA_ONE_SHAPE}>:JAX_MLA_ONE_SHAPE>)
-target_compile_options(_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+target_link_libraries(_kernels PRIVATE ampere list_units)
+foreach(target _kernels ampere list_units)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_include_directories(${target} PRIVATE csrc)
+  target_include_directories(${target} SYSTEM PRIVATE "${CUTLASS_INCLUDE}" "${XLA_INCLUDE}" "${CUDAToolkit_ROOT}/include")
+  target_compile_definitions(${target} PRIVATE JAX_MLA_JAXLIB_VERSION="${JAXLIB_VERSION}"
+                                               $<$<BOOL:${JAX_MLA_ONE_SHAPE}>:JAX_MLA_ONE_SHAPE>)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+endforeach()
 # The static CUDA runtime stays private, whichever other copies the process holds.
 target_link_options(_kernels PRIVATE -Wl,--exclude-libs,ALL)
 install(TARGETS _kernels LIBRARY DESTINATION jax_mla/_cuda)

@@ -23,6 +23,12 @@ struct Barrier {
         : "memory");
   }
 
+  // One arrival for a whole warp, once all its lanes are here.
+  __device__ void arrive_as_warp() {
+    __syncwarp();
+    arrive_if(lane_index() == 0);
+  }
+
   // Arrives at this barrier's twin in block `rank` of the cluster.
   __device__ void arrive_in_block_if(int rank, bool condition) {
     asm volatile(
@@ -42,6 +48,11 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
 
+  // Arrives once this thread's cp.async copies have landed.
+  __device__ void arrive_after_async_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   __device__ bool has_completed(int phase) const {
     int done;
     asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
@@ -52,11 +63,16 @@ struct Barrier {
   }
 
   __device__ void wait(int phase) const {
-    asm volatile(
-        "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(
-            address()),
-        "r"(phase)
-        : "memory");
+    if constexpr (kCompilesForHopper) {
+      asm volatile(
+          "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(
+              address()),
+          "r"(phase)
+          : "memory");
+    } else {
+      // Spinning freely would take issue slots from the warps that are being waited for.
+      while (!has_completed(phase)) __nanosleep(20);
+    }
   }
 };
 
@@ -92,7 +108,7 @@ __device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.sha
 
 // Makes initialised barriers visible to the copy engine and to the rest of the cluster.
 __device__ inline void fence_barrier_init() {
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  if constexpr (kCompilesForHopper) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 }  // namespace jax_mla

@@ -44,8 +44,30 @@ __device__ inline void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kYounger) : "memory");
 }
 
+__device__ inline void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Copies consecutive bytes to each of a cluster's `blocks`, and counts them on all their barriers.
+__device__ inline void copy_bulk_to_cluster(SharedAddress target, const void* source, int bytes,
+                                            Barrier& landed, int blocks, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4, %5;" ::"r"(target),
+      "l"(source), "r"(bytes), "r"(landed.address()), "h"(static_cast<uint16_t>((1 << blocks) - 1)),
+      "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+__device__ inline void prefetch_bulk(const void* source, int bytes, CachePolicy policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes),
+               "l"(static_cast<uint64_t>(policy)));
+}
+
 __device__ inline void prefetch_line(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
+__device__ inline void prefetch_to_l1(const void* source) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(source));
 }
 
 __device__ inline void store_shared(SharedAddress target, const uint32_t (&words)[4]) {

@@ -97,9 +97,17 @@ __device__ inline Fragment load_matrices_transposed(SharedAddress row) {
 }
 
 __device__ inline void store_matrices(SharedAddress row, const Fragment& f) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(f.word[0]),
-               "r"(f.word[1]), "r"(f.word[2]), "r"(f.word[3])
-               : "memory");
+  if constexpr (kCompilesForHopper) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                 "r"(f.word[0]), "r"(f.word[1]), "r"(f.word[2]), "r"(f.word[3])
+                 : "memory");
+  } else {
+#pragma unroll
+    for (int m = 0; m < 4; ++m) {
+      const SharedAddress target = __shfl_sync(kAllLanes, row, 8 * m + lane_row()) + 2 * lane_column();
+      asm volatile("st.shared.b32 [%0], %1;" ::"r"(target), "r"(f.word[m]) : "memory");
+    }
+  }
 }
 
 // The address that this lane gives to read 16 rows by the 16 columns of `step` (0 to 3) of a slab.
@@ -114,6 +122,13 @@ __device__ inline void warp_mma(float* sum, const Fragment& left, const uint32_t
                                 cute::SM80_16x8x16_F32F16F16F32_TN>;
   Op::fma(sum[0], sum[1], sum[2], sum[3], left.word[0], left.word[1], left.word[2], left.word[3], right[0],
           right[1], sum[0], sum[1], sum[2], sum[3]);
+}
+
+// Unlike fmaxf, it keeps a NaN.
+__device__ inline float relu(float x) {
+  float y;
+  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(y) : "f"(x));
+  return y;
 }
 
 // Reductions over the four lanes that share a row.

@@ -14,6 +14,15 @@ __device__ inline Shared& dynamic_shared() {
   return *reinterpret_cast<Shared*>(bytes);
 }
 
+// The same, with the address found once. Recomputed in branches, it can stop counting as uniform for ptxas,
+// and so can every loop that depends on what is read through it.
+template <class Shared>
+__device__ inline Shared& pinned_dynamic_shared() {
+  uint32_t address = __cvta_generic_to_shared(&dynamic_shared<Shared>());
+  asm volatile("" : "+r"(address));
+  return *static_cast<Shared*>(__cvta_shared_to_generic(address));
+}
+
 struct NoShared {};
 
 struct Grid {
@@ -38,22 +47,33 @@ inline cudaLaunchAttribute overlapping_previous() {
           .val = {.programmaticStreamSerializationAllowed = 1}};
 }
 
+struct SharedBytes {
+  int now;
+  int ever;  // The limit belongs to the kernel, which other threads may be launching too.
+};
+
+template <class... Arguments>
+void launch_with_shared(void (*kernel)(Arguments...), const Grid& grid, cudaLaunchAttribute manner,
+                        SharedBytes shared, const Arguments&... arguments) {
+  if (shared.ever > 0) {
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared.ever),
+               "reserving shared memory");
+  }
+  const cudaLaunchConfig_t config{.gridDim = grid.blocks,
+                                  .blockDim = grid.threads,
+                                  .dynamicSmemBytes = size_t(shared.now),
+                                  .stream = grid.stream,
+                                  .attrs = &manner,
+                                  .numAttrs = manner.id != cudaLaunchAttributeIgnore};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
 template <class Shared = NoShared, class... Arguments>
 void launch(void (*kernel)(Arguments...), const Grid& grid, cudaLaunchAttribute manner,
             const Arguments&... arguments) {
   constexpr int kSharedBytes = std::is_empty_v<Shared> ? 0 : sizeof(Shared);
   static_assert(kSharedBytes <= 227 * 1024, "more shared memory than a Hopper block can have");
-  if constexpr (kSharedBytes > 0) {
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-               "reserving shared memory");
-  }
-  const cudaLaunchConfig_t config{.gridDim = grid.blocks,
-                                  .blockDim = grid.threads,
-                                  .dynamicSmemBytes = kSharedBytes,
-                                  .stream = grid.stream,
-                                  .attrs = &manner,
-                                  .numAttrs = manner.id != cudaLaunchAttributeIgnore};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+  launch_with_shared(kernel, grid, manner, {kSharedBytes, kSharedBytes}, arguments...);
 }
 
 }  // namespace jax_mla

@@ -19,15 +19,19 @@ __device__ inline Interval visible_from(int position, const MaskRule& rule) {
   return visible;
 }
 
-// Hides the scores of one of this thread's two rows outside `visible`, in a tile that starts at `first_key`.
-template <int kFloats>
-__device__ inline void mask_row(float (&scores)[kFloats], int half, int first_key, Interval visible) {
-  // One bit for each of this thread's scores in the row. Testing bits takes a fraction of the instructions.
+// One bit for each of this thread's scores in a row of the tile that starts at `first_key`: set if its key is
+// `visible`. Testing bits takes a fraction of the instructions that comparing keys does.
+__device__ inline uint32_t visible_bits(int first_key, Interval visible) {
   const auto bits_below = [&](int key) {
     const int column = max(key - first_key - lane_column(), 0);
     return __funnelshift_lc(~0u, 0u, column / 8 * 2 + min(column % 8, 2));
   };
-  const uint32_t kept = bits_below(visible.end) & ~bits_below(visible.begin);
+  return bits_below(visible.end) & ~bits_below(visible.begin);
+}
+
+// Hides those scores of one of this thread's two rows whose bit is clear.
+template <int kFloats>
+__device__ inline void mask_row(float (&scores)[kFloats], int half, uint32_t kept) {
   static_assert(kFloats <= 64, "a row's scores must fit one word");
 #pragma unroll
   for (int bit = 0; bit < kFloats / 2; ++bit) {

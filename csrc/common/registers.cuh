@@ -15,7 +15,8 @@ __device__ inline void resize_registers() {
   if constexpr (kTo < kFrom) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kTo));
 }
 
-// Gives a warpgroup `kRegisters` for the length of a scope. Every warpgroup of the block opens one.
+// Gives a warpgroup `kRegisters` for the length of a scope. Every warpgroup of the block opens one, and
+// they all leave together.
 template <int kThreads, int kRegisters>
 struct RegisterAllowance {
   static constexpr int kEven = even_registers(kThreads);
@@ -24,7 +25,6 @@ struct RegisterAllowance {
   __device__ RegisterAllowance() { resize_registers<kEven, kRegisters>(); }
 
   __device__ ~RegisterAllowance() {
-    if constexpr (kRegisters == kEven) return;
     // A warpgroup that grew back early could take registers that another is still waiting for.
     __syncwarp();
     sync_threads(kBarrier, kThreads);

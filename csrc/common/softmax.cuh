@@ -53,7 +53,7 @@ __device__ inline float largest_of(const float (&scores)[kFloats], int half) {
 // The reference need not be a row's maximum, only close enough that no weight overflows. So a tile is first
 // weighed against the old reference, and the maximum is sought only if the weights come out large.
 struct OnlineSoftmax {
-  // The reference moves once the maximum is this far above it. Weights stay far below fp16's limit.
+  // The reference moves only if the maximum is this far above it. Weights stay far below fp16's limit.
   static constexpr float kSlack = 8.f;
 
   // Finite, so that a fully masked tile gives weights of zero rather than NaN.
@@ -67,11 +67,12 @@ struct OnlineSoftmax {
                            bool first) {
     // A thread has 4 * kSteps weights in each row, so a larger sum means that one is above the slack.
     constexpr float kLargeSum = 4 * kSteps * (1 << static_cast<int>(kSlack));
-    float2 added, rescale = {1.f, 1.f};
+    float2 added = {INFINITY, INFINITY}, rescale = {1.f, 1.f};
     if (!first) [[likely]]
       added = weigh<Element>(scores, weights, scale_log2);
     if (first || __any_sync(kAllLanes, fmaxf(added.x, added.y) > kLargeSum)) [[unlikely]] {
-      rescale = {move_reference(scores, 0, scale_log2), move_reference(scores, 1, scale_log2)};
+      rescale = {move_reference(scores, 0, scale_log2, added.x > kLargeSum),
+                 move_reference(scores, 1, scale_log2, added.y > kLargeSum)};
       added = weigh<Element>(scores, weights, scale_log2);
     }
     sum[0] = sum[0] * rescale.x + added.x;
@@ -99,11 +100,13 @@ struct OnlineSoftmax {
     return {sums[0], sums[1]};
   }
 
+  // Only a row that asked moves, so that its bits do not depend on the warp's other rows.
   template <int kFloats>
-  __device__ float move_reference(const float (&scores)[kFloats], int half, float scale_log2) {
+  __device__ float move_reference(const float (&scores)[kFloats], int half, float scale_log2, bool asks) {
+    const bool moves = __ballot_sync(kAllLanes, asks) >> 4 * lane_row() & 0xf;
     const float largest = row_max(largest_of(scores, half)) * scale_log2;
     const float before = reference[half];
-    reference[half] = largest > before + kSlack ? largest : before;
+    reference[half] = moves ? fmaxf(largest, before) : before;
     return fast_exp2(before - reference[half]);
   }
 };

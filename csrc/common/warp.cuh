@@ -6,6 +6,13 @@
 
 namespace jax_mla {
 
+// Whether this file is being compiled for Hopper. If not, it is for Ampere and every GPU since.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr bool kCompilesForHopper = false;
+#else
+constexpr bool kCompilesForHopper = true;
+#endif
+
 constexpr int kWarpThreads = 32;
 constexpr int kWarpgroupThreads = 128;
 constexpr unsigned kAllLanes = 0xffffffffu;
@@ -38,7 +45,29 @@ __device__ inline int lane_index() {
 __device__ inline int warp_index() { return warp_uniform(threadIdx.x / kWarpThreads); }
 
 // True in one lane, always the same. Unlike a test of the lane's index, it leaves the warp's values uniform.
-__device__ inline bool elect_one() { return cute::elect_one_sync(); }
+__device__ inline bool elect_one() {
+  if constexpr (kCompilesForHopper) return cute::elect_one_sync();
+  return lane_index() == 0;
+}
+
+// Given a run of conditional expressions around shuffles, the compiler branches, and shuffles while diverged.
+__device__ inline float select(bool condition, float yes, float no) {
+  float chosen;
+  asm("{ .reg .pred p; setp.ne.u32 p, %3, 0; selp.f32 %0, %1, %2, p; }"
+      : "=f"(chosen)
+      : "f"(yes), "f"(no), "r"(int{condition}));
+  return chosen;
+}
+
+template <class Integer>
+__device__ inline Integer warp_inclusive_sum(Integer value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+    const Integer earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
 
 // One instruction, on floats recoded so that they order as integers.
 __device__ inline float warp_max(float value) {

@@ -5,17 +5,6 @@
 namespace jax_mla {
 namespace {
 
-latent::Cache cache_of(const Any& buffer, int32_t format, const Floats& scale) {
-  if (buffer.dimensions().size() != 4) return {.page_size = 1};  // Absent.
-  return {.data = static_cast<uint8_t*>(buffer.untyped_data()),
-          .format = static_cast<latent::Format>(format),
-          .pages = axis_size(buffer, 0),
-          .page_size = axis_size(buffer, 1),
-          .kv_heads = axis_size(buffer, 2),
-          .row_bytes = axis_size(buffer, 3) * static_cast<int>(ffi::ByteWidth(buffer.element_type())),
-          .scale = data_or_null<float>(scale)};
-}
-
 ffi::Error plan(cudaStream_t stream, Ints lengths, ffi::Result<Ints> cuts, ffi::Result<Ints> stamp,
                 int32_t rows, int32_t kv_heads) {
   return report_errors([&] {
@@ -29,44 +18,63 @@ ffi::Error plan(cudaStream_t stream, Ints lengths, ffi::Result<Ints> cuts, ffi::
   });
 }
 
-// A table of rank 3 lists slots for each token, and makes the call sparse.
+latent::UnitLists lists_of(const Ints& units, const Ints& counts) {
+  return {data_or_null<latent::ListedUnit>(units), counts.typed_data(),
+          units.element_count() == 0 ? 0 : axis_size(units, 1)};
+}
+
+ffi::Error list_units(cudaStream_t stream, Ints boundaries, Ints lengths, ffi::Result<Ints> units,
+                      ffi::Result<Ints> counts, Integers shape_fields, int32_t max_q_len) {
+  return report_errors([&] {
+    const latent::DecodeShape shape = decode_shape(shape_fields.begin());
+    latent::launch_list_units({.batch = shape.batch,
+                               .tokens = shape.q_len,
+                               .group_heads = shape.group_heads(),
+                               .kv_heads = shape.kv_heads,
+                               .narrow_rows = shape.most_narrow_rows(),
+                               .unit_rows = shape.listed_rows(),
+                               .max_q_len = max_q_len,
+                               .boundaries = boundaries.typed_data(),
+                               .lengths = lengths.typed_data(),
+                               .lists = lists_of(*units, *counts)},
+                              stream);
+  });
+}
+
 ffi::Error decode(cudaStream_t stream, Any q_nope, Any q_rope, Any cache, Ints table, Ints lengths,
-                  Any extra_cache, Ints extra_table, Ints extra_lengths, Floats sink, Floats descale_q,
-                  Floats descale_k, Ints cuts, Ints stamp, ffi::Result<Any> out, ffi::Result<Floats> lse,
-                  ffi::Result<Floats> max_logits, ffi::Result<Any> scratch, int32_t dim, float softmax_scale,
-                  bool causal, int32_t format, int32_t extra_format) {
-  const bool sparse = table.dimensions().size() == 3;
-  const int tokens = sparse ? axis_size(*out, 1) : 1;
+                  Any extra_cache, Ints extra_table, Ints extra_lengths, Ints starts, Ints bounds, Any tree,
+                  Any unseen, Floats sink, Floats descale_q, Floats descale_k, Ints cuts, Ints stamp,
+                  Ints units, Ints unit_counts, ffi::Result<Any> out, ffi::Result<Floats> lse,
+                  ffi::Result<Floats> max_logits, ffi::Result<Any> scratch, Integers shape, Integers rule,
+                  Integers formats, float softmax_scale) {
   const auto keys = [&](const Any& cache, int32_t format, const Ints& table, const Ints& lengths) {
-    return latent::KeyParams{cache_of(cache, format, descale_k), table.typed_data(),
+    return latent::KeyParams{cache_of(cache, format, data_or_null<float>(descale_k)), table.typed_data(),
                              static_cast<int>(table.dimensions().back()), data_or_null<int>(lengths)};
   };
   return report_errors([&] {
-    latent::launch_decode({.element = element_type(q_nope),
-                           .sparse = sparse,
-                           .tokens = tokens,
-                           .batch = axis_size(*out, 0) * tokens,
-                           .q_len = axis_size(*out, 1) / tokens,
-                           .heads = axis_size(*out, 2),
-                           .kv_heads = axis_size(cache, 2),
-                           .dim = dim,
-                           .dim_v = axis_size(*out, 3),
-                           .q_nope = q_nope.untyped_data(),
-                           .q_rope = q_rope.untyped_data(),
-                           .nope_dim = axis_size(q_nope, 3),
-                           .key_params = {keys(cache, format, table, lengths),
-                                          keys(extra_cache, extra_format, extra_table, extra_lengths)},
-                           .descale_q = data_or_null<float>(descale_q),
-                           .sink = data_or_null<float>(sink),
-                           .softmax_scale = softmax_scale,
-                           .causal = causal,
-                           .cuts = data_or_null<latent::Cut>(cuts),
-                           .stamp = data_or_null<latent::PlanStamp>(stamp),
-                           .out = out->untyped_data(),
-                           .lse = lse->typed_data(),
-                           .max_logits = data_or_null<float>(*max_logits),
-                           .scratch = scratch->untyped_data()},
-                          stream);
+    latent::DecodeParams params = {decode_shape(shape.begin())};
+    params.q_nope = q_nope.untyped_data();
+    params.q_rope = q_rope.untyped_data();
+    params.nope_dim = axis_size(q_nope, 3);
+    params.key_params[0] = keys(cache, formats.front(), table, lengths);
+    params.key_params[1] = keys(extra_cache, formats.back(), extra_table, extra_lengths);
+    params.descale_q = data_or_null<float>(descale_q);
+    params.sink = data_or_null<float>(sink);
+    params.softmax_scale = softmax_scale;
+    params.mask = {.rule = {rule[0], rule[1], rule[2]},
+                   .starts = data_or_null<int>(starts),
+                   .bounds = data_or_null<Interval>(bounds),
+                   .tree = data_or_null<bool>(tree),
+                   .unseen = data_or_null<bool>(unseen),
+                   .tree_width = static_cast<int>(tree.dimensions().back())};
+    params.lists = lists_of(units, unit_counts);
+    params.cuts = data_or_null<latent::Cut>(cuts);
+    params.stamp = data_or_null<latent::PlanStamp>(stamp);
+    params.out = out->untyped_data();
+    params.lse = lse->typed_data();
+    params.max_logits = data_or_null<float>(*max_logits);
+    params.scratch = scratch->untyped_data();
+    latent::launch_decode(params, stream);
   });
 }
 
@@ -75,7 +83,7 @@ ffi::Error write_rows(cudaStream_t stream, Any, Any nope, Any rope, Ints slots, 
                       ffi::Result<Any> cache, int32_t format) {
   return report_errors([&] {
     const int nope_dim = axis_size(nope, 1), rope_dim = rope.element_count() == 0 ? 0 : axis_size(rope, 1);
-    latent::launch_write_rows(cache_of(*cache, format, scale),
+    latent::launch_write_rows(cache_of(*cache, format, data_or_null<float>(scale)),
                               {element_type(nope), nope.untyped_data(), rope.untyped_data(),
                                axis_size(nope, 0), nope_dim, nope_dim + rope_dim},
                               data_or_null<int>(slots), stream);
@@ -85,12 +93,41 @@ ffi::Error write_rows(cudaStream_t stream, Any, Any nope, Any rope, Ints slots, 
 ffi::Error read_rows(cudaStream_t stream, Any cache, Ints slots, Floats scale, ffi::Result<Any> rows,
                      int32_t format) {
   return report_errors([&] {
-    latent::launch_read_rows(cache_of(cache, format, scale), data_or_null<int>(slots), axis_size(*rows, 0),
-                             axis_size(*rows, 1), rows->untyped_data(), stream);
+    latent::launch_read_rows(cache_of(cache, format, data_or_null<float>(scale)), data_or_null<int>(slots),
+                             axis_size(*rows, 0), axis_size(*rows, 1), rows->untyped_data(), stream);
   });
 }
 
 }  // namespace
+
+latent::DecodeShape decode_shape(const int32_t* fields) {
+  const auto next = [&] { return *fields++; };
+  const auto flag = [&] { return next() != 0; };
+  return {static_cast<ElementType>(next()),
+          flag(),
+          flag(),
+          flag(),
+          flag(),
+          flag(),
+          next(),
+          next(),
+          next(),
+          next(),
+          next(),
+          next(),
+          next(),
+          next()};
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ListUnitsHandler, list_units,
+                              bind_stream()
+                                  .Arg<Ints>()  // boundaries
+                                  .Arg<Ints>()  // lengths
+                                  .Ret<Ints>()  // units
+                                  .Ret<Ints>()  // counts
+                                  .Attr<Integers>("shape")
+                                  .Attr<int32_t>("max_q_len"),
+                              {ffi::Traits::kCmdBufferCompatible});
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(PlanHandler, plan,
                               bind_stream()
@@ -111,20 +148,25 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(DecodeHandler, decode,
                                   .Arg<Any>()     // extra_cache
                                   .Arg<Ints>()    // extra_table
                                   .Arg<Ints>()    // extra_lengths
+                                  .Arg<Ints>()    // starts
+                                  .Arg<Ints>()    // bounds
+                                  .Arg<Any>()     // tree
+                                  .Arg<Any>()     // unseen
                                   .Arg<Floats>()  // sink
                                   .Arg<Floats>()  // descale_q
                                   .Arg<Floats>()  // descale_k
                                   .Arg<Ints>()    // cuts
                                   .Arg<Ints>()    // stamp
+                                  .Arg<Ints>()    // units
+                                  .Arg<Ints>()    // unit_counts
                                   .Ret<Any>()     // out
                                   .Ret<Floats>()  // lse
                                   .Ret<Floats>()  // max_logits
                                   .Ret<Any>()     // scratch
-                                  .Attr<int32_t>("dim")
-                                  .Attr<float>("softmax_scale")
-                                  .Attr<bool>("causal")
-                                  .Attr<int32_t>("format")
-                                  .Attr<int32_t>("extra_format"),
+                                  .Attr<Integers>("shape")
+                                  .Attr<Integers>("rule")
+                                  .Attr<Integers>("formats")
+                                  .Attr<float>("softmax_scale"),
                               {ffi::Traits::kCmdBufferCompatible});
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(WriteRowsHandler, write_rows,

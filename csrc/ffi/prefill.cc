@@ -7,7 +7,6 @@ namespace {
 
 using prefill::Columns;
 using prefill::Matrix;
-using Integers = ffi::Span<const int32_t>;
 
 // Columns [first, first + width) of an array [batch, tokens, heads, row], which is empty if it is absent.
 Columns columns_of(const Any& buffer, int first = 0, int width = -1) {

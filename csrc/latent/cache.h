@@ -8,7 +8,7 @@
 namespace jax_mla::latent {
 
 // The Python side numbers them in the same order.
-enum class Format { k16Bit, kFp8, kV32, kV32NoRope, kV4, kV41, kV41Fp4 };
+enum class Format { k16Bit, kFp8, kV32, kV32NoRope, kV4, kV41, kV41Fp4, kIndexFp8 };
 
 enum class ScaleType { kOneForAll, kF32, kE8m0, kE4m3 };
 
@@ -35,6 +35,8 @@ constexpr RowLayout layout_of(Format format) {
       return {8, 512, 32, kE8m0, 512, 0, 528, 0};
     case Format::kV41Fp4:
       return {4, 512, 16, kE4m3, 256, 0, 288, 0};
+    case Format::kIndexFp8:
+      return {8, 128, 128, kF32, 128, 0, 128, 4};
     default:
       return {8, 0, 16, kOneForAll, 0, 0, 0, 0};
   }

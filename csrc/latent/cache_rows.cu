@@ -62,10 +62,6 @@ __device__ CodedRun<kFormat> encode(const float (&values)[kRunColumns], float si
   return run;
 }
 
-// Rows of v4 are only 8-byte aligned.
-template <Format kFormat>
-using Vector = std::conditional_t<layout_of(kFormat).trailer_bytes == 0, uint4, uint2>;
-
 template <class Word, int kWords>
 __device__ void store_words(uint8_t* target, const uint32_t (&words)[kWords]) {
 #pragma unroll
@@ -151,10 +147,7 @@ __global__ void __launch_bounds__(kThreads) read_rows(const PagedCache cache, co
     const uint32_t fill = slot == -1 ? 0 : pack<Bf16>(NAN, NAN);
     halves[0] = halves[1] = {{fill, fill, fill, fill}};
   } else if (kLayout.coded_columns > 0 && column >= kLayout.coded_columns) {
-    const auto* tail = reinterpret_cast<const uint2*>(cache.body<kFormat>(slot, 0) + kLayout.tail_offset) +
-                       (column - kLayout.coded_columns) / 4;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) reinterpret_cast<uint2*>(halves)[i] = tail[i];
+    load_tail<kFormat>(halves, cache.body<kFormat>(slot, 0), column - kLayout.coded_columns);
   } else {
     const auto run = CodedRun<kFormat>::template load<Vector<kFormat>>(
         cache.body<kFormat>(slot, 0), cache.scales<kFormat>(slot), column, cache.single_scale());
@@ -168,6 +161,7 @@ __global__ void __launch_bounds__(kThreads) read_rows(const PagedCache cache, co
 
 template <class Body>
 void with_any_format(Format format, Body body) {
+  if (format == Format::kIndexFp8) return body(FormatConstant<Format::kIndexFp8>{});
   format == Format::kV32 ? with_format<576>(format, body) : with_format<512>(format, body);
 }
 

@@ -56,8 +56,39 @@ struct PagedCache : Cache {
 __device__ inline uint32_t e4m3_to_fp16(uint32_t codes, bool high = false) {
   uint16_t pairs[2];
   asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(codes));  // Free, unlike a shift.
-  const __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(pairs[high], __NV_E4M3);
-  return reinterpret_cast<const uint32_t&>(halves);
+  if constexpr (kCompilesForHopper) {
+    const __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(pairs[high], __NV_E4M3);
+    return reinterpret_cast<const uint32_t&>(halves);
+  }
+  // A code's bits, one place lower in an fp16, are 2 ** -8 of its value. Only NaN's carries into the bit
+  // above.
+  const uint32_t spread = __byte_perm(codes, 0, high ? 0x3424 : 0x1404), size = spread >> 1 & 0x3f803f80;
+  const uint32_t bits = size | (spread & 0x80008000) | (size + 0x00800080 & 0x40004000);
+  const __half2 values = __hmul2(reinterpret_cast<const __half2&>(bits), __float2half2_rn(256.f));
+  return reinterpret_cast<const uint32_t&>(values);
+}
+
+template <class Element>
+__device__ inline Fragment from_bf16(Fragment values) {
+  if constexpr (std::is_same_v<Element, Fp16>) {
+#pragma unroll
+    for (uint32_t& word : values.word) word = pack<Fp16>(unpack<Bf16>(word).x, unpack<Bf16>(word).y);
+  }
+  return values;
+}
+
+// Trailers leave rows aligned to only their own size.
+template <Format kFormat, int kTrailer = layout_of(kFormat).trailer_bytes>
+using Vector = std::conditional_t<kTrailer == 0, uint4, std::conditional_t<kTrailer == 8, uint2, uint32_t>>;
+
+// Reads 16 of the bf16 columns of a row in the cache, from `column` of them on.
+template <Format kFormat>
+__device__ inline void load_tail(Fragment (&halves)[2], const uint8_t* body, int column) {
+  constexpr int kOffset = layout_of(kFormat).tail_offset;
+  const auto* words = reinterpret_cast<const Vector<kFormat>*>(body + kOffset + 2 * column);
+#pragma unroll
+  for (int i = 0; i < sizeof(halves) / sizeof(*words); ++i)
+    reinterpret_cast<Vector<kFormat>*>(halves)[i] = words[i];
 }
 
 // The codes and the scale of 16 columns.

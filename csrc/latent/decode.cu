@@ -1,24 +1,51 @@
+#include <vector>
+
 #include "common/tensor_map.h"
 #include "latent/problem.cuh"
 
 namespace jax_mla::latent {
 namespace {
 
-int64_t partial_lines(int block_rows, int dim_v) {
-  return int64_t{kMaxBlocks} * kPartialsPerBlock * block_rows * (dim_v / kSlabColumns);
+// One for each launch.
+std::vector<RowTiling> tilings_for(const DecodeShape& shape) {
+  const int rows = shape.q_len * shape.group_heads();
+  if (!shape.ragged) return {RowTiling(rows, shape.needs_wide_core(), shape.hopper)};
+  const int narrow_rows = shape.most_narrow_rows();
+  std::vector<RowTiling> tilings;
+  if (shape.group_heads() <= narrow_rows) tilings.emplace_back(kListedNarrowRows, false);
+  if (rows > narrow_rows) tilings.emplace_back(kListedWideRows, true);
+  return tilings;
 }
 
-int rows_of(const DecodeParams& params) { return params.q_len * (params.heads / params.kv_heads); }
+int64_t partial_lines(const DecodeShape& shape, const RowTiling& tiling) {
+  const int64_t slots = !shape.batch_invariant
+                            ? kMaxBlocks * kPartialsPerBlock
+                            : int64_t{shape.batch} * shape.kv_heads * tiling.cluster_blocks *
+                                  SegmentRule(shape, tiling).slots_per_request;
+  return slots * tiling.block_rows * (shape.dim_v / kSlabColumns);
+}
+
+// A causal mask over a few tokens hides too little to be worth leaving out.
+Kind kind_of(const DecodeParams& params) {
+  const MaskParams& mask = params.mask;
+  const bool masked = params.ragged || params.batch_invariant || mask.starts != nullptr ||
+                      mask.bounds != nullptr || mask.tree != nullptr ||
+                      mask.rule.before < MaskRule::kUnbounded || mask.rule.chunk > 0 ||
+                      (mask.rule.after == 0 && params.q_len > kWideTileKeys);
+  return params.sparse ? Kind::kSparse : masked ? Kind::kMasked : Kind::kPlain;
+}
 
 int element_bytes(const DecodeParams& params) { return params.element == ElementType::kE4m3 ? 1 : 2; }
 
 // The maps count in units of two bytes, whatever the element type.
 CUtensorMap make_query_map(const Problem& problem, const void* data, int columns) {
   const int64_t row_bytes = columns * element_bytes(problem);
-  return make_tensor_map(data, {{row_bytes / 2, 2, kSlabColumns},
-                                {problem.rows, row_bytes, problem.geometry.block_rows},
-                                {problem.kv_heads, problem.rows * row_bytes, 1},
-                                {problem.batch, problem.kv_heads * (problem.rows * row_bytes), 1}});
+  const int rows = problem.q_len * problem.group_heads();
+  return make_tensor_map(data,
+                         {{row_bytes / 2, 2, kSlabColumns},
+                          {rows, row_bytes, problem.geometry.block_rows},
+                          {problem.kv_heads, rows * row_bytes, 1},
+                          {problem.ragged ? 1 : problem.batch, problem.kv_heads * (rows * row_bytes), 1}});
 }
 
 // A map cannot describe several slabs of which the last is cut short.
@@ -44,24 +71,28 @@ bool make_cache_maps(Problem& problem) {
 
 }  // namespace
 
-Problem::Problem(const DecodeParams& params)
+Problem::Problem(const DecodeParams& params, const RowTiling& tiling)
     : DecodeParams(params),
-      geometry(rows_of(params), kv_heads,
-               needs_wide_core(element == ElementType::kE4m3, max_logits != nullptr)),
-      rows(rows_of(params)),
+      geometry(tiling, kv_heads),
+      segment_rule(params, tiling),
+      listed(ragged ? lists.units + int64_t{lists.room} * (tiling.block_rows == kWideRows) : nullptr),
+      listed_count(ragged ? lists.counts + (tiling.block_rows == kWideRows) : nullptr),
       key_bytes(dim * element_bytes(params)),
       nope_slabs(ceil_div(nope_dim * element_bytes(params), kSlabBytes)),
-      by_batch(batch),
+      by_batch(std::max(batch, 1)),
       by_row_groups(geometry.row_groups),
-      by_group_heads(heads / kv_heads),
+      by_group_heads(group_heads()),
       by_tokens(tokens),
       keys{{key_params[0], sparse}, {key_params[1], sparse}},
       // Keys that only one worker reads should not push the plan, queries and partial results out of the L2.
-      cache_policy(geometry.row_groups == 1 ? CachePolicy::EVICT_FIRST : CachePolicy::EVICT_NORMAL) {
-  const int64_t lines = partial_lines(geometry.block_rows, dim_v);
+      cache_policy(geometry.row_groups == 1 && !(ragged && tiling.block_rows == kWideRows && q_len > batch)
+                       ? CachePolicy::EVICT_FIRST
+                       : CachePolicy::EVICT_NORMAL) {
+  const int64_t lines = partial_lines(params, tiling);
   partial_values = static_cast<Fp16*>(scratch);
   partial_headers = reinterpret_cast<PartialHeader*>(partial_values + lines * kSlabColumns);
   portions = reinterpret_cast<Portion*>(partial_headers + lines);
+  if (!hopper) return;
   query_maps[0] = make_query_map(*this, q_nope, nope_dim);
   if (nope_dim < dim) query_maps[1] = make_query_map(*this, q_rope, dim - nope_dim);
   converts = element != ElementType::kE4m3 &&
@@ -69,22 +100,27 @@ Problem::Problem(const DecodeParams& params)
   has_cache_maps = make_cache_maps(*this);
 }
 
-int64_t decode_scratch_bytes(int rows, int dim_v, bool fp8_queries, bool wants_max_logits) {
-  return partial_lines(block_rows_for(rows, needs_wide_core(fp8_queries, wants_max_logits)), dim_v) *
-             (kSlabBytes + sizeof(PartialHeader)) +
-         kMaxBlocks * kPartialsPerBlock * sizeof(Portion);
+int64_t decode_scratch_bytes(const DecodeShape& shape) {
+  int64_t lines = 0;
+  for (const RowTiling& tiling : tilings_for(shape)) lines = std::max(lines, partial_lines(shape, tiling));
+  return lines * (kSlabBytes + sizeof(PartialHeader)) + kMaxBlocks * kPartialsPerBlock * sizeof(Portion);
 }
 
 void launch_decode(const DecodeParams& params, cudaStream_t stream) {
-  const Problem problem(params);
-  if (problem.max_logits != nullptr) {
-    check_cuda(
-        cudaMemsetAsync(problem.max_logits, 0xff, sizeof(float) * problem.batch * problem.heads, stream),
-        "clearing max_logits");
+  if (params.max_logits != nullptr) {
+    check_cuda(cudaMemsetAsync(params.max_logits, 0xff, sizeof(float) * params.batch * params.heads, stream),
+               "clearing max_logits");
   }
-  const bool wide = problem.geometry.block_rows == kWideRows;
-  if (problem.sparse) return (wide ? launch_cores<true, true> : launch_cores<false, true>)(problem, stream);
-  (wide ? launch_cores<true, false> : launch_cores<false, false>)(problem, stream);
+  for (const RowTiling& tiling : tilings_for(params)) {
+    using enum Kind;
+    using enum Cores;
+    constexpr decltype(&launch_cores<kWide, kPlain>) kLaunches[3][3] = {
+        {launch_cores<kNarrow, kPlain>, launch_cores<kNarrow, kMasked>, launch_cores<kNarrow, kSparse>},
+        {launch_cores<kWide, kPlain>, launch_cores<kWide, kMasked>, launch_cores<kWide, kSparse>},
+        {launch_cores<kAmpere, kMasked>, launch_cores<kAmpere, kMasked>, launch_cores<kAmpere, kSparse>}};
+    const Cores cores = !params.hopper ? kAmpere : tiling.block_rows == kWideRows ? kWide : kNarrow;
+    kLaunches[static_cast<int>(cores)][static_cast<int>(kind_of(params))](Problem(params, tiling), stream);
+  }
 }
 
 }  // namespace jax_mla::latent

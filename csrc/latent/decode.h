@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "common/mask_rule.h"
 #include "latent/cache.h"
 
 namespace jax_mla::latent {
@@ -14,6 +15,10 @@ constexpr int kMaxBlocks = 144;
 // request, and units are numbered group by group, so that neighbours in a group are neighbouring requests.
 struct alignas(8) Cut {
   int unit, tile;
+
+  __device__ bool operator<=(Cut other) const {
+    return (unit < other.unit) | ((unit == other.unit) & (tile <= other.tile));
+  }
 };
 
 // Worker w takes the work from cuts[w] up to cuts[w + 1]. The stamp says what they were computed for.
@@ -31,6 +36,47 @@ struct PlanParams {
   PlanStamp* stamp;
 };
 
+// The rows of a unit that one block handles.
+struct RowBlock {
+  int request, kv_head;
+  int first_row;           // Within the request. Rows count tokens, then heads within the kv head's group.
+  int first_token, q_len;  // The request's, among all queries.
+};
+
+// With ragged queries, a request of up to kListedNarrowRows rows is one unit for the narrow core. Any other
+// is divided among pairs of wide ones. Each core has a list and a launch of its own.
+constexpr int kListedNarrowRows = 32, kListedWideRows = 128;
+
+struct alignas(8) ListedUnit {
+  RowBlock block;  // That of a cluster's first block.
+  int length;
+};
+
+struct UnitLists {
+  ListedUnit* units;  // [2, room]
+  int* counts;        // [2]
+  int room;
+};
+
+struct ListParams {
+  int batch, tokens, group_heads, kv_heads;
+  int narrow_rows, unit_rows;
+  int max_q_len;  // A request with more queries is invalid.
+  const int* boundaries;
+  const int* lengths;
+  UnitLists lists;
+};
+
+// Which keys a dense call's queries see. Any pointer may be null.
+struct MaskParams {
+  MaskRule rule;
+  const int* starts;       // [batch]
+  const Interval* bounds;  // [queries]: replaces the rule
+  const bool* tree;        // [queries, tree_width]
+  const bool* unseen;      // [queries], with a tree: no query sees the key at this one's position
+  int tree_width;
+};
+
 // A cache, and which of its rows each request attends.
 struct KeyParams {
   Cache cache;
@@ -39,16 +85,31 @@ struct KeyParams {
   const int* lengths;  // [batch / tokens]. If sparse, it may be null.
 };
 
-struct DecodeParams {
+// What the choice of cores and the size of the scratch depend on.
+struct DecodeShape {
   ElementType element;  // Of q. With e4m3, the call is dense, the cache is kFp8, and the output is bf16.
+  bool hopper, sparse, ragged, wants_max_logits, batch_invariant;
   // Each token of a sparse call has its own keys, and so counts as a request with a q_len of 1. `tokens` says
   // how many of those make one of the caller's requests.
-  bool sparse;
   int tokens;
-  int batch, q_len, heads, kv_heads, dim, dim_v;
+  int batch;
+  int q_len;  // If ragged, of all requests together.
+  int heads, kv_heads, dim, dim_v;
+  int capacity;  // The keys that a request's tables have room for.
 
+  // Only the wide core takes FP8 queries or finds max_logits. Sparse prefill, which wants those, reads its
+  // keys from the L2, faster than the narrow core could use them.
+  bool needs_wide_core() const { return hopper && (element == ElementType::kE4m3 || wants_max_logits); }
+  int group_heads() const { return heads / kv_heads; }
+
+  // With ragged queries: the most rows of a request that the narrow core takes, and the rows of a unit.
+  int most_narrow_rows() const { return !hopper ? INT32_MAX : needs_wide_core() ? 0 : kListedNarrowRows; }
+  int listed_rows() const { return hopper ? kListedWideRows : kListedNarrowRows; }
+};
+
+struct DecodeParams : DecodeShape {
   // [batch, kv_heads, rows, nope_dim], and likewise the other dim - nope_dim columns if there are any.
-  // Rows count tokens, then the heads that share the kv head.
+  // Rows count tokens, then the heads that share the kv head. Ragged queries have a batch of one.
   const void* q_nope;
   const void* q_rope;
   int nope_dim;
@@ -58,24 +119,20 @@ struct DecodeParams {
   const float* descale_q;  // Null for 1.
   const float* sink;       // [heads], or null
   float softmax_scale;
-  bool causal;
+  MaskParams mask;
+  UnitLists lists;  // If ragged.
 
   const Cut* cuts;  // Both null without a plan.
   const PlanStamp* stamp;
 
   void* out;          // [batch, q_len, heads, dim_v]
-  float* lse;         // [batch / tokens, heads, q_len * tokens]
+  float* lse;         // [batch / tokens, heads, q_len * tokens], or if ragged, [q_len, heads]
   float* max_logits;  // [batch, heads] for a sparse call, or null
   void* scratch;      // decode_scratch_bytes
 };
 
-// Only the wide core takes FP8 queries or finds max_logits. Sparse prefill, which wants those, reads its keys
-// from the L2, faster than the narrow core could use them.
-constexpr bool needs_wide_core(bool fp8_queries, bool wants_max_logits) {
-  return fp8_queries || wants_max_logits;
-}
-
-int64_t decode_scratch_bytes(int rows, int dim_v, bool fp8_queries, bool wants_max_logits);
+int64_t decode_scratch_bytes(const DecodeShape& shape);
+void launch_list_units(const ListParams& params, cudaStream_t stream);
 void launch_plan(const PlanParams& params, cudaStream_t stream);
 void launch_decode(const DecodeParams& params, cudaStream_t stream);
 

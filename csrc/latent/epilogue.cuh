@@ -8,12 +8,15 @@
 namespace jax_mla::latent {
 
 // Completes a row whose keys are all accounted for. Returns the factor that its sink puts on the output.
+template <class Core>
 __device__ inline float finish_row(const Problem& problem, int request, const QueryRow& row,
                                    float log2_sum_exp, bool write_lse) {
   if (write_lse) {
     const auto [caller_request, token] = problem.by_tokens.divide(request);
-    problem.lse[(caller_request * problem.heads + row.head) * problem.q_len * problem.tokens + token +
-                row.token] = log2_sum_exp == -INFINITY ? INFINITY : log2_sum_exp * kLn2;
+    const int heads_first =
+        (caller_request * problem.heads + row.head) * problem.q_len * problem.tokens + token + row.token;
+    problem.lse[Core::kMasked && problem.ragged ? row.index : heads_first] =
+        log2_sum_exp == -INFINITY ? INFINITY : log2_sum_exp * kLn2;
   }
   return problem.sink == nullptr ? 1.f : sink_factor(__ldg(problem.sink + row.head), log2_sum_exp);
 }
@@ -66,7 +69,7 @@ __device__ inline void store_piece(const Problem& problem, const Piece& piece, c
     };
   };
   const int lane_in_row = lane_index() % 4;
-  const RowBlock block = piece.block;
+  const RowBlock& block = piece.block;
   if (!problem.has_row(block, first_row)) return;
 
   const float value_scale = Shape::kFp8 ? problem.keys[0].cache.single_scale() : 1.f;
@@ -79,8 +82,8 @@ __device__ inline void store_piece(const Problem& problem, const Piece& piece, c
       const QueryRow query = problem.query_row(block, row);
       rows[half] = problem.has_row(block, row) ? query.index : -1;
       factors[half] = value_scale * totals[half].normaliser() *
-                      finish_row(problem, block.request, query, totals[half].log2_sum_exp(),
-                                 rows[half] >= 0 && first_slab == 0 && lane_in_row == 0);
+                      finish_row<Shape>(problem, block.request, query, totals[half].log2_sum_exp(),
+                                        rows[half] >= 0 && first_slab == 0 && lane_in_row == 0);
     }
     store_rows<typename Shape::Result>(output, factors, rows, staging, into(problem.out));
   } else {

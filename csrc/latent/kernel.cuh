@@ -28,7 +28,8 @@ union KernelShared {
 
 template <class Core>
 __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_constant__ Problem problem) {
-  auto& shared = dynamic_shared<KernelShared<Core>>();
+  if (Core::kMasked && problem.units() == 0) return;
+  auto& shared = pinned_dynamic_shared<KernelShared<Core>>();
   // Only the first two warps read the cuts after their share, and this is their own staging.
   Cut* const cuts = reinterpret_cast<Cut*>(shared.core.staging);
   static_assert(kPlanCuts * sizeof(Cut) <= kPartialsPerBlock * sizeof(StagingAtom), "the cuts overrun it");
@@ -38,7 +39,7 @@ __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_
   if (threadIdx.x == Core::kThreads - 1) {
     shared.core.init(problem);
     fence_barrier_init();
-  } else if (threadIdx.x == Core::kThreads - 1 - kWarpThreads) {
+  } else if (Core::kHopper && threadIdx.x == Core::kThreads - 1 - kWarpThreads) {
     cute::prefetch_tma_descriptor(&problem.query_maps[0]);
     if (problem.has_cache_maps) {
       for (int part = 0; part < Core::kParts; ++part)
@@ -62,7 +63,10 @@ __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_
       problem.portions[partial_slot(blockIdx.x, warp)] = portion;
     }
   }
-  if constexpr (!kMergesInPlace<Core>) cudaTriggerProgrammaticLaunchCompletion();
+  if constexpr (Core::kHopper) {
+    if (!kMergesInPlace<Core> || (Core::kMayBeInvariant && problem.batch_invariant))
+      cudaTriggerProgrammaticLaunchCompletion();
+  }
   Core::run(problem, shared.core, share);
 
   if constexpr (kMergesInPlace<Core>) {
@@ -72,7 +76,7 @@ __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_
     // Blocks that poll without need delay the others' arrivals.
     if (shared.core.portions[0].lines + shared.core.portions[1].lines == 0) return;
     grid.barrier_wait(std::move(arrival));
-    Merger<Core>::run(problem, shared.core.portions, shared.merge);
+    Merger<Core>::run(problem, shared.core.portions[0], shared.core.portions[1], shared.merge);
   } else if (paired) {
     // A block must outlive the other's last arrival at its barriers.
     __syncwarp();
@@ -84,26 +88,64 @@ __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_
 template <class Core>
 __global__ void __launch_bounds__(Core::kThreads, 1) merge_kernel(const __grid_constant__ Problem problem) {
   cudaGridDependencySynchronize();
-  Merger<Core>::run(problem, problem.portions + partial_slot(blockIdx.x, false),
-                    dynamic_shared<typename Merger<Core>::Scratch>());
+  if (Core::kMasked && problem.units() == 0) return;
+  const Portion* portions = problem.portions + partial_slot(blockIdx.x, false);
+  Merger<Core>::run(problem, portions[0], portions[1], dynamic_shared<typename Merger<Core>::Scratch>());
+}
+
+// The merge of a batch-invariant call. `members` workers share each unit.
+template <class Core>
+__global__ void __launch_bounds__(Core::kThreads, 1)
+    merge_segments(const __grid_constant__ Problem problem, const int members) {
+  const int index = problem.worker() / members;
+  const auto await_pieces = [] {
+    if constexpr (Core::kHopper) cudaGridDependencySynchronize();
+  };
+  if (index >= problem.units()) return await_pieces();
+  const Unit<Core> unit(problem, index);
+  const Segments segments(problem, unit);
+  await_pieces();
+  if (segments.count == 1) return;
+  // With few pieces the merger needs no shared memory, and so takes any number of lines at once.
+  const int parts = segments.count <= Merger<Core>::kBatch ? min(members, segments.count) : segments.count;
+  for (int part = problem.worker() % members; part < parts; part += members) {
+    Portion portion = divide_lines<Core>(problem, unit.block, parts, part);
+    portion.pieces = segments.count;
+    portion.opener_slot = portion.first_slot = segments.first_slot;
+    portion.slot_step = problem.geometry.cluster_blocks;
+    Merger<Core>::run(problem, {}, portion, dynamic_shared<typename Merger<Core>::Scratch>());
+    __syncthreads();
+  }
 }
 
 template <class Core>
 void launch_core(const Problem& problem, cudaStream_t stream) {
-  const int cluster_blocks = problem.geometry.cluster_blocks;
-  const Grid grid = {problem.geometry.workers * cluster_blocks, Core::kThreads, stream};
-  if constexpr (kMergesInPlace<Core>) {
-    launch<KernelShared<Core>>(decode_kernel<Core>, grid, cooperative(), problem);
-  } else {
-    launch<KernelShared<Core>>(decode_kernel<Core>, grid, in_clusters_of(cluster_blocks), problem);
-    launch<typename Merger<Core>::Scratch>(merge_kernel<Core>, grid, overlapping_previous(), problem);
+  using MergeScratch = typename Merger<Core>::Scratch;
+  const Geometry& geometry = problem.geometry;
+  const Grid grid = {geometry.workers * geometry.cluster_blocks, Core::kThreads, stream};
+  launch<KernelShared<Core>>(decode_kernel<Core>, grid,
+                             kMergesInPlace<Core> ? cooperative() : in_clusters_of(geometry.cluster_blocks),
+                             problem);
+  if (!problem.batch_invariant) {
+    if constexpr (!kMergesInPlace<Core>)
+      launch<MergeScratch>(merge_kernel<Core>, grid, overlapping_previous(), problem);
+  } else if constexpr (Core::kMayBeInvariant) {
+    const int slots = problem.segment_rule.slots_per_request;
+    if (slots == 0) return;
+    const int units = problem.ragged ? problem.lists.room : problem.batch * geometry.groups;
+    const int members = std::min(ceil_div(2 * geometry.workers, units), slots / geometry.row_groups);
+    launch<MergeScratch>(merge_segments<Core>,
+                         {units * members * geometry.cluster_blocks, Core::kThreads, stream},
+                         Core::kHopper ? overlapping_previous() : ordinary(), problem, members);
   }
 }
 
-template <bool kWide, class Shape>
+template <Cores kCores, class Shape>
 void launch_shape(const Problem& problem, cudaStream_t stream) {
-  if constexpr (kWide) {
+  if constexpr (kCores == Cores::kWide) {
     launch_core<WideCore<Shape>>(problem, stream);
+  } else if constexpr (kCores == Cores::kAmpere) {
+    launch_core<NarrowCore<Shape, 2>>(problem, stream);
   } else if (problem.geometry.block_rows == 16) {
     launch_core<NarrowCore<Shape, 1>>(problem, stream);
   } else {
@@ -111,19 +153,20 @@ void launch_shape(const Problem& problem, cudaStream_t stream) {
   }
 }
 
-template <bool kWide, bool kSparse>
+template <Cores kCores, Kind kKind>
 void launch_cores(const Problem& problem, cudaStream_t stream) {
+  constexpr bool kHopper = kCores != Cores::kAmpere;
   const auto launch_dims = [&]<int kDim, int kDimV>() {
     if (problem.element == ElementType::kBf16)
-      return launch_shape<kWide, RowShape<Bf16, kDim, kDimV, kSparse>>(problem, stream);
-    if constexpr (kWide && !kSparse) {
+      return launch_shape<kCores, RowShape<Bf16, kDim, kDimV, kKind, kHopper>>(problem, stream);
+    if constexpr (kCores == Cores::kWide && kKind != Kind::kSparse) {
       if (problem.element == ElementType::kE4m3)
-        return launch_shape<true, RowShape<Fp16, kDim, kDimV, false, true>>(problem, stream);
+        return launch_shape<kCores, RowShape<Fp16, kDim, kDimV, kKind, true, true>>(problem, stream);
     }
 #ifdef JAX_MLA_ONE_SHAPE
     throw std::invalid_argument("this build has no kernels for float16");
 #else
-    launch_shape<kWide, RowShape<Fp16, kDim, kDimV, kSparse>>(problem, stream);
+    launch_shape<kCores, RowShape<Fp16, kDim, kDimV, kKind, kHopper>>(problem, stream);
 #endif
   };
   if (problem.dim == 576) return launch_dims.template operator()<576, 512>();

@@ -11,29 +11,25 @@
 namespace jax_mla::latent {
 
 template <class Core, Format kFormat>
-struct KeyConverter {
+struct KeyConverter : KeyWarp<Core> {
+  using Base = KeyWarp<Core>;
+  using Base::problem, Base::keys, Base::shared, Base::producer, Base::warp, Base::kv_head;
   using Ring = typename Core::Ring;
   using Run = CodedRun<kFormat>;
   static constexpr RowLayout kLayout = layout_of(kFormat);
   static constexpr bool kIsPlain = kFormat == Format::kFp8;
   static constexpr int kBodyBytes = kIsPlain ? Core::kDim : kLayout.body_bytes;
   static constexpr int kCodedSlabs = (kIsPlain ? Core::kDim : kLayout.coded_columns) / kSlabColumns;
-  static constexpr int kDepth = decltype(Core::Shared::raw)::kDepth;
 
-  const Problem& problem;
-  const Keys& keys;
-  typename Core::Shared& shared;
-  Producer<Ring>& producer;
-  const int warp, kv_head;
-
-  __device__ void run(int request, const Stretch& stretch) {
-    if (Core::kMayPair && problem.geometry.cluster_blocks == 2) return run<Core::kMayPair>(request, stretch);
-    run<false>(request, stretch);
+  __device__ void run(const Piece& piece, int cache) {
+    if (Core::kMayPair && problem.geometry.cluster_blocks == 2) return run<Core::kMayPair>(piece, cache);
+    run<false>(piece, cache);
   }
 
  private:
   template <bool kPaired>
-  __device__ void run(int request, const Stretch& stretch) {
+  __device__ void run(const Piece& piece, int cache) {
+    constexpr int kDepth = decltype(shared.raw)::kDepth;
     constexpr int kGroupStep = Core::kKeyWarps * (kPaired ? 2 : 1);
     constexpr int kTileGroups = Core::kTileKeys / kAtomRows / kGroupStep;
     const int first_group = kPaired ? 2 * warp + problem.rank() : warp;
@@ -41,11 +37,11 @@ struct KeyConverter {
     // One lookup covers four groups. Loads return in order, so each one waits for the rows asked for before
     // it.
     constexpr int kAtOnce = kWarpThreads / kAtomRows;
-    Source<Core::kSparse> source(
-        keys, request, stretch,
+    Source<Core> source(
+        problem, piece, cache,
         (first_group + lane_index() / kAtomRows * kGroupStep) * kAtomRows + lane_index() % kAtomRows);
     int slots = 0;
-    const int groups = warp_uniform(stretch.tiles) * kTileGroups;
+    const int groups = warp_uniform(piece.stretches[cache].tiles) * kTileGroups;
 
 #pragma unroll 1
     for (int step = -kDepth; step < groups; ++step) {
@@ -117,10 +113,7 @@ struct KeyConverter {
     // Addresses in the two blocks differ by a constant.
     const SharedAddress to_twin = kPaired ? twin_address(group, problem.rank() ^ 1) - group : 0;
     const auto store = [&](int slab, int half, Fragment values) {
-      if constexpr (std::is_same_v<typename Core::Element, Fp16>) {
-#pragma unroll
-        for (uint32_t& word : values.word) word = pack<Fp16>(unpack<Bf16>(word).x, unpack<Bf16>(word).y);
-      }
+      values = from_bf16<typename Core::Element>(values);
       store_shared(own[half] + slab * kAtomBytes, values.word);
       // The core overwrites this slab with weights, maybe before a copy from it would have finished.
       if (kPaired && slab >= Core::kValueSlabs) {

@@ -8,27 +8,23 @@
 namespace jax_mla::latent {
 
 template <class Core>
-struct KeyCopier {
+struct KeyCopier : KeyWarp<Core> {
+  using Base = KeyWarp<Core>;
+  using Base::problem, Base::keys, Base::shared, Base::producer, Base::warp, Base::kv_head;
   using Ring = typename Core::Ring;
   static constexpr int kKeys = Core::kTileKeys / Core::kKeyWarps, kGroups = kKeys / kAtomRows;
 
-  const Problem& problem;
-  const Keys& keys;
-  typename Core::Shared& shared;
-  Producer<Ring>& producer;
-  const int warp, kv_head;
-
   // Runs of 8 slots go through the copy engine, which takes fewer instructions and can serve both blocks of a
   // cluster with one read. Anything else is gathered.
-  __device__ void run(int request, const Stretch& stretch) {
+  __device__ void run(const Piece& piece, int cache) {
     const int lane = lane_index();
-    Source<Core::kSparse> source(keys, request, stretch, warp * kKeys + lane % kKeys);
+    Source<Core> source(problem, piece, cache, warp * kKeys + lane % kKeys);
 #pragma unroll 1
-    for (int tiles_left = warp_uniform(stretch.tiles); tiles_left > 0;
+    for (int tiles_left = warp_uniform(piece.stretches[cache].tiles); tiles_left > 0;
          --tiles_left, producer.cursor.advance()) {
       const int slot = source.next(Core::kTileKeys);
       const SharedAddress rows = shared.stage(producer.cursor.stage) + warp * kGroups * Ring::kGroupBytes;
-      if constexpr (!Core::kSparse) {
+      if constexpr (Core::kHopper && !Core::kSparse) {
         const int runs[2] = {__shfl_sync(kAllLanes, slot, 0),
                              __shfl_sync(kAllLanes, slot, kKeys - kAtomRows)};
         const int own_run = lane & kAtomRows ? runs[1] : runs[0];

@@ -10,6 +10,18 @@
 
 namespace jax_mla::latent {
 
+// The lines of a block's rows that merger `member` of `pieces` takes.
+template <class Core>
+__device__ inline Portion divide_lines(const Problem& problem, const RowBlock& block, int pieces,
+                                       int member) {
+  const int lines = max(min(problem.rows_of(block) - block.first_row, Core::kRows), 0) * Core::kValueSlabs;
+  const int share = ceil_div<unsigned>(lines, pieces);
+  return {.block = block,
+          .pieces = pieces,
+          .first_line = member * share,
+          .lines = max(min(share, lines - member * share), 0)};
+}
+
 // Called by a warp, for the unit that this worker joins or for the one that it opens.
 template <class Core>
 __device__ inline Portion find_portion(const Problem& problem, const Cut* cuts, bool opened) {
@@ -26,24 +38,26 @@ __device__ inline Portion find_portion(const Problem& problem, const Cut* cuts, 
     inside += cut.unit == unit && cut.tile > 0;
   }
   const int first_worker = __reduce_add_sync(kAllLanes, before) - 1;
-  Portion portion;
-  portion.block = problem.row_block(unit);
-  portion.pieces = __reduce_add_sync(kAllLanes, inside) + 1;
-  portion.first_block = first_worker * problem.geometry.cluster_blocks + problem.rank();
-  const int unit_lines = min(problem.rows - portion.block.first_row, Core::kRows) * Core::kValueSlabs;
-  const int share = ceil_div<unsigned>(unit_lines, portion.pieces);
-  portion.first_line = (problem.worker() - first_worker) * share;
-  portion.lines = max(min(share, unit_lines - portion.first_line), 0);
+  Portion portion =
+      divide_lines<Core>(problem, problem.row_block<Core::kMasked>(unit),
+                         __reduce_add_sync(kAllLanes, inside) + 1, problem.worker() - first_worker);
+  const int first_block = first_worker * problem.geometry.cluster_blocks + problem.rank();
+  portion.opener_slot = partial_slot(first_block, true);
+  portion.first_slot = partial_slot(first_block, false);
+  portion.slot_step = partial_slot(problem.geometry.cluster_blocks, false);
   return portion;
 }
 
 template <class Core>
 class Merger {
+ public:
+  // Loads that a thread has in flight. More pieces than this are summed in groups, then across groups.
+  static constexpr int kBatch = 8;
+
+ private:
   using Element = typename Core::Result;
   static constexpr int kSlabs = Core::kValueSlabs;
   static constexpr int kUnitLines = Core::kRows * kSlabs;
-  // Loads that a thread has in flight. More pieces than this are summed in groups, then across groups.
-  static constexpr int kBatch = 8;
   static constexpr int kMaxGroups = ceil_div(kMaxBlocks, kBatch);
   static_assert(kMaxGroups <= kWarpThreads, "a lane takes one group");
   // Covers lines * groups, with both rounded up.
@@ -64,9 +78,9 @@ class Merger {
   using Scratch = GroupSums[kPartialsPerBlock];
 
   // Called by the whole block, once all partial results are in memory.
-  static __device__ void run(const Problem& problem, const Portion* portions, Scratch& scratch) {
+  static __device__ void run(const Problem& problem, const Portion joined, const Portion opened,
+                             Scratch& scratch) {
     // With two units to merge, each gets half of the block.
-    const Portion joined = portions[0], opened = portions[1];
     const bool both = joined.lines > 0 && opened.lines > 0;
     const unsigned threads = both ? Core::kThreads / 2 : Core::kThreads;
     const unsigned thread = thread_index();
@@ -121,14 +135,13 @@ class Merger {
   // This thread's chunk of `line` in the pieces from `first` on. Those that do not exist get no weight.
   template <int kPieces>
   __device__ Pieces<kPieces> load(int line, int first) const {
-    const int stride = partial_slot(problem.geometry.cluster_blocks, false) * kUnitLines;
-    const int base =
-        partial_slot(portion.first_block, false) * kUnitLines + first * stride + portion.first_line + line;
     const int count = line < portion.lines ? portion.pieces - first : 0;
     Pieces<kPieces> pieces = {};
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      const unsigned stored = base + i * stride + partial_slot(0, i == 0 && first == 0) * kUnitLines;
+      const int slot =
+          i == 0 && first == 0 ? portion.opener_slot : portion.first_slot + (first + i) * portion.slot_step;
+      const unsigned stored = slot * kUnitLines + portion.first_line + line;
       pieces.headers[i].log2_sum_exp = -INFINITY;
       if (i < count) {
         pieces.headers[i] = problem.partial_headers[stored];
@@ -145,8 +158,8 @@ class Merger {
     const QueryRow row = problem.query_row(portion.block, line / kSlabs);
     target =
         static_cast<Element*>(problem.out) + (int64_t{row.index} * kSlabs + line % kSlabs) * kSlabColumns;
-    return total.normaliser() *
-           finish_row(problem, portion.block.request, row, total.log2_sum_exp(), leads && line % kSlabs == 0);
+    return total.normaliser() * finish_row<Core>(problem, portion.block.request, row, total.log2_sum_exp(),
+                                                 leads && line % kSlabs == 0);
   }
 
   template <int kPieces>

@@ -16,9 +16,13 @@ struct NarrowLayout {
   static constexpr int kTileKeys = kNarrowTileKeys;
   static constexpr int kStageSlabs = Shape::kKeySlabs;
   // Enough to saturate memory. With more in flight, multiprocessors get unequal shares and finish apart.
-  static constexpr int kStages = Shape::kKeySlabs > 5 ? 3 : 5;
+  // Some other GPUs give a block only 99 KB.
+  static constexpr int kStages = (Shape::kKeySlabs > 5 ? 3 : 5) - (Shape::kHopper         ? 0
+                                                                   : Shape::kKeySlabs > 5 ? 1
+                                                                                          : 2);
   static constexpr int kParts = 1;
-  static constexpr int kKeyWarps = kTileKeys / kAtomRows;
+  // Only Hopper can move registers from these warps to the others.
+  static constexpr int kKeyWarps = Shape::kHopper ? 4 : 2;
   static constexpr __device__ int part_begin(int part) { return part * Shape::kKeySlabs; }
 };
 
@@ -33,7 +37,7 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
   static constexpr int kRows = 16 * kTeams;
   static constexpr bool kMayPair = false;
   static constexpr int kMathWarps = 8;
-  static constexpr int kThreads = kMathWarps * kWarpThreads + 2 * kWarpgroupThreads;
+  static constexpr int kThreads = kMathWarps * kWarpThreads + (1 + Shape::kHopper) * kWarpgroupThreads;
   static constexpr int kRegisterSlabs = kKeySlabs;
   static constexpr int kTeamWarps = kMathWarps / kTeams;
   static constexpr int kKeyGroups = kTileKeys / kAtomRows;
@@ -45,7 +49,7 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
     // Two copies, because a fast warp writes the next tile's scores while a slow one still reads.
     float4 score_parts[2][kTeams][2][kKeyGroups][kWarpThreads];
     StagingAtom staging[kMathWarps];
-    RawRows<NarrowLayout<Shape>::kKeyWarps, 3> raw;
+    std::conditional_t<Shape::kHopper, RawRows<NarrowLayout<Shape>::kKeyWarps, 3>, char> raw;
     Ring ring;
     // For the merge that follows. Kept here, since there is no register to spare.
     Portion portions[kPartialsPerBlock];
@@ -59,11 +63,13 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
   };
 
   static __device__ __forceinline__ void run(const Problem& problem, Shared& shared, const Share& share) {
-    constexpr int kMath = 208, kLoad = 48;
+    constexpr int kMath = Shape::kHopper ? 208 : even_registers(kThreads),
+                  kLoad = Shape::kHopper ? 48 : kMath;
+    static_assert(Shape::kHopper || sizeof(Shared) <= 99 * 1024, "too much shared memory for Ada");
     const int warp = warp_index();
     if (warp < kMathWarps) {
       const RegisterAllowance<kThreads, kMath> registers;
-      attend(problem, shared, share.pieces(), warp);
+      if (share.has_work()) attend(problem, shared, warp);
     } else {
       const RegisterAllowance<kThreads, kLoad> registers;
       run_loader<NarrowCore>(problem, shared, share, warp - kMathWarps);
@@ -71,27 +77,33 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
   }
 
  private:
+  // On Hopper, calls that want max_logits go to the wide core.
+  static constexpr bool kFindsLargest = Shape::kSparse && !Shape::kHopper;
+
   using Queries = Fragment[kKeySlabs][2];
   using Scores = float[kTileKeys / 2];
   using Weights = Fragment[kTileKeys / 16];
   using Output = float[kOwnSlabs * kSlabColumns / 2];
 
-  static __device__ void attend(const Problem& problem, Shared& shared, int pieces, int warp) {
+  static __device__ void attend(const Problem& problem, Shared& shared, int warp) {
     const int team = warp / kTeamWarps, member = warp % kTeamWarps;
     const int first_row = 16 * team, first_slab = member * kOwnSlabs;
     const bool has_columns = first_slab < kValueSlabs;
     Ring& ring = shared.ring;
     typename Ring::Cursor cursor;
     const auto release = [&] {
-      __syncwarp();
-      ring.empty[cursor.stage][0].arrive_if(lane_index() == 0);
+      ring.empty[cursor.stage][0].arrive_as_warp();
       cursor.advance();
     };
 
     int copy = 0;
-    for (int index = 0; index < pieces; ++index) {
+    for (int index = 0, is_last = false; !is_last; ++index) {
       ring.full[cursor.stage][0].wait(cursor.phase);
-      const Piece piece = ring.piece(index);
+      const Piece& piece = ring.piece(index);
+      const int first_key = piece.stretches[0].first_key, tiles = piece.tiles;
+      const Interval seen_by_all = piece.seen_by_all;
+      const float scale_log2 = piece.scale_log2;
+      is_last = piece.is_last;
       Queries queries;
 #pragma unroll
       for (int slab = 0; slab < kKeySlabs; ++slab) {
@@ -104,8 +116,14 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
       release();
 
       OnlineSoftmax softmax;
+      LargestScores largest;
       Output output = {};
-      for (int tile = 0; tile < piece.tiles; ++tile, copy ^= 1) {
+      for (int tile = 0; tile < tiles; ++tile, copy ^= 1) {
+        const int key = first_key + tile * kTileKeys;
+        const bool needs_mask = !Shape::kSparse && !seen_by_all.covers(key, kTileKeys);
+        TileMask mask;
+        if (needs_mask) [[unlikely]]
+          mask.find<NarrowCore>(problem, piece, first_row, key);
         ring.full[cursor.stage][0].wait(cursor.phase);
         const uint64_t present = Shape::kSparse ? ring.present[cursor.stage] : 0;
         auto& parts = shared.score_parts[copy][team];
@@ -118,15 +136,15 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
             const float4 a = parts[0][group][lane_index()], b = parts[1][group][lane_index()];
             reinterpret_cast<float4&>(scores[4 * group]) = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
           }
-          const int key = piece.first_key + tile * kTileKeys;
           if constexpr (Shape::kSparse) {
             if (present != Ring::kAllPresent) [[unlikely]]
               mask_absent(scores, present);
-          } else if (!piece.seen_by_all.covers(key, kTileKeys)) [[unlikely]] {
-            mask_scores(scores, problem, piece, first_row, key);
+          } else if (needs_mask) [[unlikely]] {
+            mask.apply(scores);
           }
+          if (kFindsLargest && member == 0) largest.update(problem, scores);
           Weights weights;
-          const float2 rescale = softmax.update<Element>(scores, weights, piece.scale_log2, tile == 0);
+          const float2 rescale = softmax.update<Element>(scores, weights, scale_log2, tile == 0);
           if (tile > 0) rescale_rows(output, rescale);
           add_values(output, weights, shared.stage(cursor.stage) + first_slab * kAtomBytes);
         }
@@ -134,7 +152,8 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
       }
 
       if (!has_columns) continue;
-      if (ring.piece(index).invalid) softmax.invalidate();
+      if (kFindsLargest && member == 0) largest.store(problem, piece, first_row);
+      if (piece.invalid) softmax.invalidate();
       const RowTotal totals[2] = {softmax.total(0), softmax.total(1)};
       store_piece<Shape, 1>(problem, piece, output, totals, first_row, first_slab, shared.staging[warp]);
     }

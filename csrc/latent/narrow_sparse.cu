@@ -2,6 +2,6 @@
 
 namespace jax_mla::latent {
 
-template void launch_cores<false, true>(const Problem&, cudaStream_t);
+template void launch_cores<Cores::kNarrow, Kind::kSparse>(const Problem&, cudaStream_t);
 
 }  // namespace jax_mla::latent

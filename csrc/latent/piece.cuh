@@ -1,19 +1,12 @@
-// A worker's share of the plan, and the pieces that it consists of.
+// The pieces that a worker's share of the plan consists of.
 #pragma once
 
-#include "common/mask.cuh"
 #include "common/softmax.cuh"
-#include "latent/problem.cuh"
+#include "latent/units.cuh"
 
 namespace jax_mla::latent {
 
 constexpr int kWholeUnit = -1;
-
-// The tiles that a piece takes from one cache.
-struct Stretch {
-  int first_key, tiles;
-  int length;  // Keys from here on do not count.
-};
 
 struct Share {
   Cut begin, end;
@@ -22,75 +15,113 @@ struct Share {
       : begin{warp_uniform(cuts[0].unit), warp_uniform(cuts[0].tile)},
         end{warp_uniform(cuts[1].unit), warp_uniform(cuts[1].tile)} {}
 
-  __device__ int pieces() const { return end.unit - begin.unit + (end.tile > 0); }
-  __device__ int first_tile(int piece) const { return piece == 0 ? begin.tile : 0; }
-  __device__ bool cuts_short(int piece) const { return begin.unit + piece == end.unit; }
-
-  // A unit's tiles are those of the first cache, then those of the second. A piece has at least one, fully
-  // masked if need be, so that an empty request takes the same path as any other.
-  template <class Core>
-  __device__ Stretch stretch(const Problem& problem, int piece, int request, int cache) const {
-    constexpr int kTileKeys = Core::kTileKeys;
-    const int length = problem.length<Core::kSparse>(0, request).value;
-    const int second_length = Core::kSparse ? problem.length<true>(1, request).value : 0;
-    const int boundary = ceil_div<unsigned>(length, kTileKeys),
-              all = boundary + ceil_div<unsigned>(second_length, kTileKeys);
-    const int first = first_tile(piece), last = cuts_short(piece) ? min(end.tile, all) : all;
-    if (cache == 1) {
-      const int skipped = max(first - boundary, 0);
-      return {skipped * kTileKeys, max(last - boundary - skipped, 0), second_length};
-    }
-    return {first * kTileKeys, last > first ? max(min(last, boundary) - first, 0) : 1,
-            last > first ? length : 0};
-  }
+  __device__ bool has_work() const { return !(end <= begin); }
 };
 
-// Consecutive tiles of one unit, as the cores see them.
+// The tiles that a piece takes from one cache.
+struct Stretch {
+  int first_key, tiles;
+  Interval keys;  // The others do not count.
+};
+
+// Consecutive tiles of one unit.
 struct Piece {
   RowBlock block;
-  int length, first_key, tiles;
-  Interval seen_by_all;  // Dense tiles within it need no mask.
-  int partial;           // The slot for the result, or kWholeUnit if it is final.
+  Stretch stretches[2];
+  int tiles, length;
+  Interval seen_by_all;
+  int partial;  // The slot for the result, or kWholeUnit if it is final.
   float scale_log2;
-  int invalid;  // Final once the last tile has landed.
+  bool invalid;  // Final once the last tile has landed.
+  bool is_last;
 };
 
-__device__ inline Interval keys_of_row(const Problem& problem, const Piece& piece, int row) {
-  const int position = piece.length - problem.q_len + problem.query_row(piece.block, row).token;
-  const MaskRule rule = {MaskRule::kUnbounded, problem.causal ? 0 : MaskRule::kUnbounded, 0};
-  return {0, min(visible_from(position, rule).end, piece.length)};
+// Describes the piece of `unit` that starts at `at`, in a share that stops at `end`. Returns where the next
+// one starts.
+//
+// A unit's tiles are those of the first cache, then those of the second. A piece has at least one, fully
+// masked if need be, so that an empty request takes the same path as any other.
+template <class Core>
+__device__ inline Cut describe_piece(Piece& piece, const Problem& problem, const Unit<Core>& unit, Cut at,
+                                     Cut end) {
+  const int boundary = unit.tiles(0), all = unit.tiles(), first = at.tile;
+  Cut next = at.unit == end.unit ? end : Cut{at.unit + 1, 0};
+  piece.partial = first == 0 && next.tile == 0 ? kWholeUnit : partial_slot(blockIdx.x, first == 0);
+  if (Core::kMayBeInvariant && problem.batch_invariant) {
+    const Segments segments(problem, unit);
+    next = first + segments.tiles < all ? Cut{at.unit, first + segments.tiles} : Cut{at.unit + 1, 0};
+    piece.partial = segments.count == 1 ? kWholeUnit
+                                        : segments.first_slot + int(first / unsigned(segments.tiles)) *
+                                                                    problem.geometry.cluster_blocks;
+  }
+  const int last = next.tile == 0 ? all : min(next.tile, all);
+  piece.stretches[0] = last > first ? Stretch{first_tile_key(unit.keys[0]) + first * Core::kTileKeys,
+                                              max(min(last, boundary) - first, 0), unit.keys[0]}
+                                    : Stretch{0, 1, {0, 0}};
+  if constexpr (Core::kSparse) {
+    const int skipped = max(first - boundary, 0);
+    piece.stretches[1] = {skipped * Core::kTileKeys, max(last - boundary - skipped, 0), unit.keys[1]};
+  }
+  piece.block = unit.block;
+  piece.tiles = max(last - first, 1);
+  piece.length = unit.length.value;
+  piece.seen_by_all = last > first ? unit.seen_by_all : Interval{0, 0};
+  piece.is_last = end <= next;
+  return next;
 }
 
+// The rest of a piece, which the key warps need not wait for.
 template <class Core>
-__device__ inline Piece make_piece(const Problem& problem, const Share& share, int index,
-                                   const RowBlock& block) {
-  const Stretch stretch = share.stretch<Core>(problem, index, block.request, 0);
-  Piece piece = {block, stretch.length, stretch.first_key, stretch.tiles};
-  piece.seen_by_all = keys_of_row(problem, piece, 0);
-  const bool opens = share.first_tile(index) == 0;
-  piece.partial = opens && !share.cuts_short(index) ? kWholeUnit : partial_slot(blockIdx.x, opens);
-
+__device__ inline void set_scale(Piece& piece, const Problem& problem, bool invalid) {
   float descale = problem.descale_q == nullptr ? 1.f : __ldg(problem.descale_q);
   if constexpr (Core::kFp8) descale *= problem.keys[0].cache.single_scale();
   // The masks need a positive scale. Zero comes from quantising a query of zeros.
   piece.scale_log2 = fmaxf(problem.softmax_scale * kLog2E * descale, FLT_MIN);
-  piece.invalid = !(descale >= 0.f) | problem.length<Core::kSparse>(0, block.request).invalid;
-  if constexpr (Core::kSparse) {
-    piece.tiles += share.stretch<Core>(problem, index, block.request, 1).tiles;
-    piece.invalid |= problem.length<true>(1, block.request).invalid;
-  }
-  return piece;
+  piece.invalid = !(descale >= 0.f) | invalid;
 }
 
-// Masks a warp's dense scores, for the 16 rows from `first_row` against the tile at `first_key`.
-template <int kFloats>
-__device__ inline void mask_scores(float (&scores)[kFloats], const Problem& problem, const Piece& piece,
-                                   int first_row, int first_key) {
+// Which of a thread's dense scores count, in 16 bits for each of its rows. It is found while the scores
+// are still on their way.
+class TileMask {
+ public:
+  // For a warp with the 16 rows from `first_row`, against the tile at `first_key`.
+  template <class Core>
+  __device__ void find(const Problem& problem, const Piece& piece, int first_row, int first_key) {
+    const RowBlock& block = piece.block;
+#pragma unroll 1
+    for (int half = 1; half >= 0; --half) {
+      const int token = problem.token_of(block, block.first_row + first_row + 8 * half + lane_row());
+      const Interval within = piece.stretches[0].keys;
+      const Interval seen = Core::kMasked
+                                ? keys_of_token(problem, block, piece.length, within, token)
+                                : Interval{0, min(plain_end(problem, piece.length, token), within.end)};
+      uint32_t bits = visible_bits(first_key, seen);
+      if (Core::kMasked && problem.mask.tree != nullptr) {
+        const int first_column = first_key + lane_column() - (piece.length - block.q_len),
+                  q_len = block.q_len;
+        const bool* sees =
+            problem.mask.tree + int64_t{block.first_token + token} * problem.mask.tree_width + first_column;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    mask_row(scores, half, first_key, keys_of_row(problem, piece, first_row + 8 * half + lane_row()));
+        for (int bit = 0; bit < Core::kTileKeys / 4; ++bit) {
+          const int column = bit / 2 * 8 + bit % 2;
+          const bool seen = static_cast<unsigned>(first_column + column) >= q_len || sees[column];
+          bits &= ~(!seen << bit);
+        }
+      }
+      kept = __byte_perm(bits, kept, 0x5410);
+    }
   }
-}
+
+  template <int kFloats>
+  __device__ void apply(float (&scores)[kFloats]) const {
+    static_assert(kFloats <= 32, "a row's scores must fit half a word");
+    mask_row(scores, 0, kept);
+    mask_row(scores, 1, kept >> 16);
+  }
+
+ private:
+  uint32_t kept = 0;
+};
 
 // Masks the scores of keys whose bit in `present` is clear.
 template <int kFloats>

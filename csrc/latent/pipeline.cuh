@@ -10,11 +10,13 @@
 namespace jax_mla::latent {
 
 // What a kernel is compiled for. With `kFp8`, queries and keys stay e4m3 and a slab holds 128 of them.
-template <class Element_, int kDim_, int kDimV, bool kSparse_, bool kFp8_ = false>
+template <class Element_, int kDim_, int kDimV, Kind kKind, bool kHopper_, bool kFp8_ = false>
 struct RowShape {
   using Element = Element_;  // Of the weights and values.
   using Result = std::conditional_t<kFp8_, Bf16, Element>;
-  static constexpr bool kSparse = kSparse_, kFp8 = kFp8_;
+  static constexpr bool kSparse = kKind == Kind::kSparse, kMasked = kKind == Kind::kMasked,
+                        kHopper = kHopper_, kFp8 = kFp8_;
+  static constexpr bool kMayBeInvariant = kKind != Kind::kPlain;
   static constexpr int kDim = kDim_;  // A narrower row is padded with zeros.
   static constexpr int kKeyBytes = kDim * (kFp8 ? 1 : 2);
   static constexpr int kKeySlabs = ceil_div(kKeyBytes, kSlabBytes);
@@ -28,14 +30,15 @@ struct Pipeline {
   static constexpr int kStages = Layout::kStages, kParts = Layout::kParts;
   static constexpr int kGroupBytes = Layout::kStageSlabs * kAtomBytes;
   static constexpr int kStageBytes = Layout::kTileKeys / kAtomRows * kGroupBytes;
-  static constexpr int kPieceSlots = 4;
-  static_assert(kStages / 2 + 1 < kPieceSlots, "the loaders could overwrite the piece being stored");
+  // A piece is described before its first stage is free, while an old one may still be being stored.
+  static constexpr int kPieceSlots = std::bit_ceil(kStages / 2 + 3u);
   static constexpr uint64_t kAllPresent = (uint64_t{1} << Layout::kTileKeys) - 1;
   using Cursor = RingCursor<kStages>;
 
   Barrier full[kStages][kParts];
   Barrier empty[kStages][kParts];
   uint64_t present[kStages];  // For sparse tiles, a bit for each key that counts.
+  Barrier described[kPieceSlots];
   Piece pieces[kPieceSlots];
 
   __device__ void init(int releases_per_stage) {
@@ -43,9 +46,16 @@ struct Pipeline {
       for (Barrier& barrier : full[stage]) barrier.init(Layout::kKeyWarps + 1);
       for (Barrier& barrier : empty[stage]) barrier.init(releases_per_stage);
     }
+    for (Barrier& barrier : described) barrier.init(1);
   }
 
   __device__ Piece& piece(int index) { return pieces[index % unsigned{kPieceSlots}]; }
+  __device__ void announce_piece(unsigned index) { described[index % kPieceSlots].arrive_as_warp(); }
+
+  __device__ const Piece& await_piece(unsigned index) {
+    described[index % kPieceSlots].wait(index / kPieceSlots % 2);
+    return piece(index);
+  }
 };
 
 // A loading warp's place in the ring.
@@ -62,10 +72,7 @@ struct Producer {
     for (int part = 0; part < Ring::kParts; ++part) await(part);
   }
 
-  __device__ void publish(int part) const {
-    __syncwarp();
-    full(part).arrive_if(lane_index() == 0);
-  }
+  __device__ void publish(int part) const { full(part).arrive_as_warp(); }
 
   // A warp takes part even in stages for which it copies nothing. That keeps it within a lap of the others.
   __device__ void pass_stage() {
@@ -76,6 +83,16 @@ struct Producer {
     }
     cursor.advance();
   }
+};
+
+// What a warp that loads keys works with.
+template <class Core>
+struct KeyWarp {
+  const Problem& problem;
+  const Keys& keys;
+  typename Core::Shared& shared;
+  Producer<typename Core::Ring>& producer;
+  const int warp, kv_head;
 };
 
 // Room for quantised rows on their way in: for each key warp, a ring of groups of 8.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/warp.cuh"
-#include "latent/problem.cuh"
+#include "latent/units.cuh"
 
 namespace jax_mla::latent {
 
@@ -18,13 +18,20 @@ template <int kThreads>
 struct PlanScratch {
   int64_t cost_before[kThreads];
   int64_t warp_cost[kThreads / kWarpThreads];
+  int moves[kPlanCuts];
+};
+
+// A cut in proportion to cost, and the boundary between units that is nearest to it.
+struct CutChoice {
+  Cut even, whole;
+  int move;  // From the first to the second, in tiles.
 };
 
 // Called by a whole block. Thread w gets cut w, and threads past the last cut get copies of it.
-// `tiles_of` gives a request's tiles.
+// The work is `groups` times the same `batch` of units, whose tiles `tiles_of` gives.
 template <int kThreads, class TilesOf>
-__device__ inline Cut make_cut(TilesOf tiles_of, int batch, const Geometry& geometry,
-                               PlanScratch<kThreads>& scratch) {
+__device__ inline CutChoice choose_cut(TilesOf tiles_of, int batch, int groups, const Geometry& geometry,
+                                       PlanScratch<kThreads>& scratch) {
   static_assert(kThreads >= kPlanCuts, "each cut needs a thread");
   const auto cost_of = [&](int request) { return max(tiles_of(request), 1) + geometry.unit_cost; };
 
@@ -35,16 +42,11 @@ __device__ inline Cut make_cut(TilesOf tiles_of, int batch, const Geometry& geom
 #pragma unroll 2
   for (int request = thread * run; request < min(batch, (thread + 1) * run); ++request)
     own += cost_of(request);
-  int64_t through = own;
-#pragma unroll
-  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-    const int64_t earlier = __shfl_up_sync(kAllLanes, through, distance);
-    if (lane_index() >= distance) through += earlier;
-  }
+  const int64_t through = warp_inclusive_sum(own);
   scratch.cost_before[thread] = through - own;
   if (lane_index() == kWarpThreads - 1) scratch.warp_cost[thread / kWarpThreads] = through;
   __syncthreads();
-  const Cut end = {batch * geometry.groups, 0};
+  const CutChoice end = {{batch * groups, 0}, {batch * groups, 0}, 0};
   if (thread >= geometry.workers) return end;
 
   int64_t group_cost = 0;
@@ -56,13 +58,13 @@ __device__ inline Cut make_cut(TilesOf tiles_of, int batch, const Geometry& geom
   const unsigned workers = geometry.workers;
   int group;
   int64_t offset;
-  if (group_cost * geometry.groups < workers) {
+  if (group_cost * groups < workers) {
     group = thread / static_cast<unsigned>(group_cost);
     offset = thread - group * group_cost;
-    if (group >= geometry.groups) return end;
+    if (group >= groups) return end;
   } else {
-    const unsigned spare_groups = thread * (geometry.groups % workers);
-    group = thread * (geometry.groups / workers) + spare_groups / workers;
+    const unsigned spare_groups = thread * (groups % workers);
+    group = thread * (groups / workers) + spare_groups / workers;
     offset = static_cast<double>(group_cost) * (spare_groups % workers) * geometry.worker_fraction;
   }
 
@@ -79,14 +81,32 @@ __device__ inline Cut make_cut(TilesOf tiles_of, int batch, const Geometry& geom
   int request = owner * run;
 #pragma unroll 1
   for (; run > 1 && offset >= cost_of(request); ++request) offset -= cost_of(request);
-  return {group * batch + request, max(static_cast<int>(offset) - geometry.unit_cost, 0)};
+  const int unit = group * batch + request, before = offset, after = cost_of(request) - before;
+  return {{unit, max(before - geometry.unit_cost, 0)},
+          {unit + (after < before), 0},
+          after < before ? after : -before};
 }
 
-__device__ inline bool operator<=(Cut a, Cut b) {
-  return (a.unit < b.unit) | ((a.unit == b.unit) & (a.tile <= b.tile));
+// Like choose_cut. All units stay whole if no share grows by more than splitting and merging would cost.
+template <int kThreads, class TilesOf>
+__device__ inline Cut make_cut(TilesOf tiles_of, int batch, int groups, const Geometry& geometry,
+                               PlanScratch<kThreads>& scratch) {
+  const CutChoice choice = choose_cut(tiles_of, batch, groups, geometry, scratch);
+  if (threadIdx.x < kPlanCuts) scratch.moves[threadIdx.x] = choice.move;
+  __syncthreads();
+  const int growth = threadIdx.x + 1 < kPlanCuts ? scratch.moves[threadIdx.x + 1] - choice.move : 0;
+  return __syncthreads_and(growth <= geometry.merge_cost) ? choice.whole : choice.even;
 }
 
-// Called by a whole block, to fill `cuts` in shared memory. Returns whether any unit is split.
+template <class Core>
+__device__ inline Cut nearest_segment_boundary(const Problem& problem, Cut cut) {
+  if (cut.tile == 0) return cut;
+  const Segments segments(problem, Unit<Core>(problem, cut.unit));
+  const int segment = (cut.tile + segments.tiles / 2u) / segments.tiles;
+  return segment < segments.count ? Cut{cut.unit, segment * segments.tiles} : Cut{cut.unit + 1, 0};
+}
+
+// Called by a whole block, to fill `cuts` in shared memory. Returns whether workers must merge any unit.
 //
 // Any ascending cuts from the first unit to the last give the right result, since a unit's last piece runs
 // to its true length. A stored plan that is anything else is replaced by a fresh one.
@@ -95,15 +115,17 @@ __device__ inline bool adopt_or_make_plan(const Problem& problem, Cut* cuts,
                                           PlanScratch<Core::kThreads>& scratch) {
   constexpr int kTileKeys = Core::kTileKeys;
   const Geometry& geometry = problem.geometry;
-  const auto tiles_of = [&](int request) -> int {
-    if constexpr (!Core::kSparse) return dense_tiles<kTileKeys>(problem.keys[0].lengths, request);
-    return ceil_div<unsigned>(problem.length<true>(0, request).value, kTileKeys) +
-           ceil_div<unsigned>(problem.length<true>(1, request).value, kTileKeys);
+  const auto tiles_of = [&](int unit) {
+    if constexpr (Core::kSparse || Core::kMasked) return Unit<Core>(problem, unit).tiles();
+    return dense_tiles<kTileKeys>(problem.keys[0].lengths, unit);
   };
   const int thread = threadIdx.x;
   Cut cut;
   bool usable = false;
-  if (!Core::kSparse && problem.cuts != nullptr) {
+  if (!Core::kSparse && !Core::kMasked && problem.cuts != nullptr) {
+    // The first piece will want its length.
+    if (thread * kWarpThreads < problem.batch)
+      prefetch_to_l1(problem.keys[0].lengths + thread * kWarpThreads);
     const PlanStamp stamp = *problem.stamp;
     cut = problem.cuts[min(thread, geometry.workers)];
     const Cut next = problem.cuts[min(thread + 1, geometry.workers)];
@@ -113,9 +135,15 @@ __device__ inline bool adopt_or_make_plan(const Problem& problem, Cut* cuts,
     if (thread == geometry.workers) sound &= cut.unit == problem.batch * geometry.groups && cut.tile == 0;
     usable = __syncthreads_and(sound);
   }
-  if (!usable) cut = make_cut(tiles_of, problem.batch, geometry, scratch);
+  if (!usable) {
+    // Unless they are masked, the units of a request are all alike.
+    cut = make_cut(tiles_of, Core::kMasked ? problem.units() : problem.batch,
+                   Core::kMasked ? 1 : geometry.groups, geometry, scratch);
+  }
+  const bool invariant = Core::kMayBeInvariant && problem.batch_invariant;
+  if (invariant) cut = nearest_segment_boundary<Core>(problem, cut);
   if (thread < kPlanCuts) cuts[thread] = cut;
-  return __syncthreads_or(cut.tile > 0);
+  return __syncthreads_or(cut.tile > 0) && !invariant;
 }
 
 }  // namespace jax_mla::latent

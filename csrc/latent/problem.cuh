@@ -22,12 +22,6 @@ __device__ inline int partial_slot(int block, bool opens_unit) {
   return block * kPartialsPerBlock + opens_unit;
 }
 
-// The rows of a unit that one block handles.
-struct RowBlock {
-  int request, kv_head;
-  int first_row;  // Rows count tokens, then heads within the kv head's group.
-};
-
 struct QueryRow {
   int token, head;
   int index;  // Into out, seen as a matrix.
@@ -37,7 +31,8 @@ struct QueryRow {
 struct alignas(16) Portion {
   RowBlock block;
   int pieces;
-  int first_block;  // The one that opened the unit.
+  int opener_slot;            // Of the first piece.
+  int first_slot, slot_step;  // Any other piece i has first_slot + i * slot_step.
   int first_line, lines;
 };
 
@@ -56,6 +51,13 @@ struct Keys {
         capacity(sparse ? table_width : table_width * cache.page_size) {}
 };
 
+// Masked calls are dense ones whose units leave out the keys that their rows do not see. They have kernels of
+// their own, because code that a plain call merely jumps over costs it 3% in misses of the instruction cache.
+enum class Kind { kPlain, kMasked, kSparse };
+
+// kAmpere is the narrow core without Hopper's features, for every other GPU. It runs plain calls as masked.
+enum class Cores { kNarrow, kWide, kAmpere };
+
 struct Length {
   int value;  // Zero if invalid.
   bool invalid;
@@ -63,7 +65,9 @@ struct Length {
 
 struct Problem : DecodeParams {
   Geometry geometry;
-  int rows;  // Per request and kv head.
+  SegmentRule segment_rule;
+  const ListedUnit* listed;  // Null unless ragged.
+  const int* listed_count;
   int key_bytes, nope_slabs;
   Divisor by_batch, by_row_groups, by_group_heads, by_tokens;
   Keys keys[2];
@@ -74,48 +78,65 @@ struct Problem : DecodeParams {
 
   Fp16* partial_values;            // [slot, block_rows, dim_v]
   PartialHeader* partial_headers;  // [slot, block_rows, dim_v / 64]
-  Portion* portions;               // [slot]
+  Portion* portions;               // [block, 2]
 
   CUtensorMap query_maps[2];  // Boxes of one slab of a block's rows, from the nope and the rope part.
   CUtensorMap cache_maps[2];  // Boxes of 8 consecutive slots, for each part of a stage.
 
-  explicit Problem(const DecodeParams& params);
+  Problem(const DecodeParams& params, const RowTiling& tiling);
 
   // Clusters have one block or two.
   __device__ int rank() const { return blockIdx.x & (geometry.cluster_blocks - 1); }
   __device__ int worker() const { return blockIdx.x >> (geometry.cluster_blocks - 1); }
 
-  // A length beyond a block table is an error. One beyond a list of slots takes them all.
-  template <bool kSparse>
-  __device__ Length length(int cache, int request) const {
-    const Keys& own = keys[cache];
-    if constexpr (kSparse) {
-      const int given =
-          own.lengths == nullptr ? own.capacity : __ldg(own.lengths + by_tokens.divide(request).quotient);
-      return {min(max(given, 0), own.capacity), given < 0};
-    }
-    const int given = __ldg(own.lengths + request);
-    const bool invalid = static_cast<unsigned>(given) > own.capacity;
+  __device__ int units() const { return listed == nullptr ? batch * geometry.groups : __ldg(listed_count); }
+
+  // A length beyond a block table is an error.
+  __device__ Length checked_length(int given) const {
+    const bool invalid = static_cast<unsigned>(given) > keys[0].capacity;
     return {invalid ? 0 : given, invalid};
   }
 
-  __device__ RowBlock row_block(int unit) const {
-    const auto [group, request] = by_batch.divide(unit);
-    const auto [kv_head, row_group] = by_row_groups.divide(group);
-    return {request, kv_head, (row_group * geometry.cluster_blocks + rank()) * geometry.block_rows};
+  // One beyond a list of slots takes them all.
+  __device__ Length list_length(int cache, int request) const {
+    const Keys& own = keys[cache];
+    const int given =
+        own.lengths == nullptr ? own.capacity : __ldg(own.lengths + by_tokens.divide(request).quotient);
+    return {min(max(given, 0), own.capacity), given < 0};
   }
 
-  __device__ bool has_row(const RowBlock& block, int row) const { return block.first_row + row < rows; }
+  template <bool kMasked>
+  __device__ RowBlock row_block(int unit) const {
+    if (kMasked && listed != nullptr) {
+      RowBlock block = listed[unit].block;
+      block.first_row += rank() * geometry.block_rows;
+      return block;
+    }
+    const auto [group, request] = by_batch.divide(unit);
+    const auto [kv_head, row_group] = by_row_groups.divide(group);
+    return {request, kv_head, (row_group * geometry.cluster_blocks + rank()) * geometry.block_rows,
+            request * q_len, q_len};
+  }
+
+  __device__ int rows_of(const RowBlock& block) const { return block.q_len * by_group_heads.value; }
+  __device__ bool has_row(const RowBlock& block, int row) const {
+    return block.first_row + row < rows_of(block);
+  }
+
+  // The token of one of a request's rows. Rows past the end go with the last.
+  __device__ int token_of(const RowBlock& block, int request_row) const {
+    return min(by_group_heads.divide(request_row).quotient, block.q_len - 1);
+  }
 
   __device__ QueryRow query_row(const RowBlock& block, int row) const {
     const auto [token, in_group] = by_group_heads.divide(block.first_row + row);
     const int head = block.kv_head * by_group_heads.value + in_group;
-    return {token, head, (block.request * q_len + token) * heads + head};
+    return {token, head, (block.first_token + token) * heads + head};
   }
 };
 
 // Instantiated in files of their own, which compile in parallel.
-template <bool kWide, bool kSparse>
+template <Cores kCores, Kind kKind>
 void launch_cores(const Problem& problem, cudaStream_t stream);
 
 }  // namespace jax_mla::latent

@@ -10,64 +10,124 @@ namespace jax_mla::latent {
 template <class Core>
 class QueryLoader {
   static constexpr int kTileKeys = Core::kTileKeys;
+  // Sparse calls may find their keys in the L2, and queries that are read once should not push those out.
+  static constexpr CachePolicy kPolicy = Core::kSparse ? CachePolicy::EVICT_FIRST : CachePolicy::EVICT_NORMAL;
 
  public:
   __device__ QueryLoader(const Problem& problem, typename Core::Shared& shared)
       : problem(problem), shared(shared), producer{shared.ring} {}
 
   __device__ void run(const Share& share) {
-    for (int index = 0; index < share.pieces(); ++index) {
-      const RowBlock block = problem.row_block(share.begin.unit + index);
-      producer.await_all();
-      copy_queries(block, index);
+    Cut at = share.begin;
+    for (int index = 0; !(share.end <= at); ++index) {
       Piece& piece = shared.ring.piece(index);
-      piece = make_piece<Core>(problem, share, index, block);
-      __syncwarp();
-      if (elect_one()) producer.full(0).arrive_expecting(Core::kRows * Core::kKeySlabs * kSlabBytes);
+      const Unit<Core> unit(problem, at.unit);
+      const bool opens = at.tile == 0;
+      at = describe_piece(piece, problem, unit, at, share.end);
+      shared.ring.announce_piece(index);
+      set_scale<Core>(piece, problem, unit.length.invalid);
+      if (Core::kMasked && opens) check_trimmed_pages(unit, piece);
+      producer.await_all();
+      if constexpr (Core::kHopper) {
+        copy_queries(piece.block, index);
+        __syncwarp();
+        if (elect_one()) producer.full(0).arrive_expecting(Core::kRows * Core::kKeySlabs * kSlabBytes);
+      } else {
+        gather_queries(piece.block);
+      }
       if constexpr (Core::kParts == 2) producer.publish(1);
       producer.cursor.advance();
 #pragma unroll 1
-      for (int cache = 0; cache < 1 + Core::kSparse; ++cache) {
-        check_keys(problem.keys[cache], block.request,
-                   share.stretch<Core>(problem, index, block.request, cache), piece);
-      }
+      for (int cache = 0; cache < 1 + Core::kSparse; ++cache) check_keys(piece, cache);
     }
   }
 
  private:
-  __device__ void copy_queries(const RowBlock& block, int piece) {
-    const auto for_slabs = [&](int begin, int end, auto copy) {
-      if (!elect_one()) return;
+  // Calls copy(slab, map, coordinates) in one lane.
+  template <class Copy>
+  __device__ void for_slabs(const RowBlock& block, int begin, int end, Copy copy) const {
+    const bool ragged = Core::kMasked && problem.ragged;
+    const int row =
+        warp_uniform(block.first_row + (ragged ? block.first_token * problem.by_group_heads.value : 0));
+    const int kv_head = warp_uniform(block.kv_head), request = warp_uniform(ragged ? 0 : block.request);
+    if (!elect_one()) return;
 #pragma unroll
-      for (int slab = begin; slab < end; ++slab) {
-        const bool in_rope = slab >= problem.nope_slabs;
-        copy(slab, problem.query_maps[in_rope],
-             int4{(slab - (in_rope ? problem.nope_slabs : 0)) * kSlabColumns, block.first_row, block.kv_head,
-                  block.request});
-      }
-    };
-    const auto copy = [&](int slab, const CUtensorMap& map, int4 at) {
-      copy_box(shared.query_slab(producer.cursor.stage, slab), map, at, producer.full(0));
-    };
-    for_slabs(0, Core::kRegisterSlabs, copy);
-    if constexpr (Core::kRegisterSlabs < Core::kKeySlabs) {
-      if (piece > 0) {
-        for_slabs(Core::kRegisterSlabs, Core::kKeySlabs,
-                  [](int, const CUtensorMap& map, int4 at) { prefetch_box(map, at); });
-        shared.resident_free.wait(~piece & 1);
-      }
-      for_slabs(Core::kRegisterSlabs, Core::kKeySlabs, copy);
+    for (int slab = begin; slab < end; ++slab) {
+      const bool in_rope = slab >= problem.nope_slabs;
+      copy(slab, problem.query_maps[in_rope],
+           int4{(slab - (in_rope ? problem.nope_slabs : 0)) * kSlabColumns, row, kv_head, request});
     }
   }
 
-  __device__ void check_keys(const Keys& keys, int request, const Stretch& stretch, Piece& piece) {
+  // A wrong page spoils all of its request, also the units that leave it out.
+  __device__ void check_trimmed_pages(const Unit<Core>& unit, Piece& piece) const {
+    const Keys& keys = problem.keys[0];
+    const int* pages = keys.table + int64_t{unit.block.request} * keys.table_width;
+    const Interval all = unit.request_keys, own = unit.keys[0];
+#pragma unroll 1
+    for (int side = 0; side < 2; ++side) {
+      const Interval left_out =
+          side ? Interval{max(own.end, all.begin), all.end} : Interval{all.begin, own.begin};
+      if (left_out.end <= left_out.begin) continue;
+      const int last = keys.cache.by_page_size.divide(left_out.end - 1).quotient;
+#pragma unroll 1
+      for (int column = keys.cache.by_page_size.divide(left_out.begin).quotient + lane_index();
+           column <= last; column += kWarpThreads) {
+        if (static_cast<unsigned>(__ldg(pages + column)) >= keys.cache.pages) piece.invalid = true;
+      }
+    }
+    __syncwarp();
+  }
+
+  // Without the copy engine. Rows past the request's, and columns past `dim`, become zeros.
+  __device__ void gather_queries(const RowBlock& block) {
+    const int group_heads = problem.by_group_heads.value, chunk = lane_index() % kSlabChunks;
+    const int matrix = (problem.ragged ? 0 : block.request * problem.kv_heads) + block.kv_head;
+    const int first_row =
+        (matrix * problem.q_len + (problem.ragged ? block.first_token : 0)) * group_heads + block.first_row;
+#pragma unroll 1
+    for (int row = lane_index() / kSlabChunks; row < Core::kRows; row += kWarpThreads / kSlabChunks) {
+      const int64_t index = first_row + row;
+      const auto* nope = static_cast<const uint16_t*>(problem.q_nope) + index * problem.nope_dim;
+      const auto* rope = static_cast<const uint16_t*>(problem.q_rope) +
+                         index * (problem.dim - problem.nope_dim) - problem.nope_dim;
+#pragma unroll
+      for (int slab = 0; slab < Core::kKeySlabs; ++slab) {
+        const int column = slab * kSlabColumns + 8 * chunk;
+        copy_chunk_async(shared.query_slab(producer.cursor.stage, slab) + swizzled_offset(row, chunk),
+                         (column < problem.nope_dim ? nope : rope) + column,
+                         problem.has_row(block, row) && column < problem.dim);
+      }
+    }
+    producer.full(0).track_async_copies();
+    producer.publish(0);
+  }
+
+  __device__ void copy_queries(const RowBlock& block, int piece) {
+    const auto copy = [&](int slab, const CUtensorMap& map, int4 at) {
+      copy_box(shared.query_slab(producer.cursor.stage, slab), map, at, producer.full(0), kPolicy);
+    };
+    for_slabs(block, 0, Core::kRegisterSlabs, copy);
+    if constexpr (Core::kRegisterSlabs < Core::kKeySlabs) {
+      if (piece > 0) {
+        for_slabs(block, Core::kRegisterSlabs, Core::kKeySlabs,
+                  [](int, const CUtensorMap& map, int4 at) { prefetch_box(map, at, kPolicy); });
+        shared.resident_free.wait(~piece & 1);
+      }
+      for_slabs(block, Core::kRegisterSlabs, Core::kKeySlabs, copy);
+    }
+  }
+
+  __device__ void check_keys(Piece& piece, int cache) {
     const int lane = lane_index();
-    Source<Core::kSparse> low(keys, request, stretch, lane),
-        high(keys, request, stretch, min(kWarpThreads + lane, kTileKeys - 1));
+    const Stretch& stretch = piece.stretches[cache];
+    Source<Core> low(problem, piece, cache, lane),
+        high(problem, piece, cache, min(kWarpThreads + lane, kTileKeys - 1));
     if constexpr (Core::kSparse) {
       // The key warps look only one tile ahead, which does not cover a read from memory.
-      const int* entries = keys.table + int64_t{request} * keys.table_width + stretch.first_key;
-      const int count = min(stretch.tiles * kTileKeys, stretch.length - stretch.first_key);
+      const Keys& keys = problem.keys[cache];
+      const int* entries = keys.table + int64_t{piece.block.request} * keys.table_width + stretch.first_key;
+      const int count = min(stretch.tiles * kTileKeys, stretch.keys.end - stretch.first_key);
 #pragma unroll 1
       for (int entry = lane * 32; entry < min(count, 4096); entry += 32 * kWarpThreads)
         prefetch_line(entries + entry);

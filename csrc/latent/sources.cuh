@@ -1,7 +1,7 @@
 // Where keys come from. A source follows one lane's key from tile to tile, and gives its slot in the cache.
 //
-// The next table entry is always on its way. There are no branches, each of which would cost a loader as much
-// as ten instructions.
+// The next table entry is always on its way. Branches are avoided, since each costs a loader as much as ten
+// instructions.
 #pragma once
 
 #include "latent/piece.cuh"
@@ -11,15 +11,20 @@ namespace jax_mla::latent {
 constexpr int kNoSlot = -1;       // Nothing there: the row reads as zeros.
 constexpr int kInvalidSlot = -2;  // Likewise, and the request's result becomes NaN.
 
-// The pages of a block table, or with `kSparse`, a list of slots.
-template <bool kSparse>
+// The pages of a block table, or if sparse, a list of slots.
+template <class Core>
 class Source {
+  static constexpr bool kSparse = Core::kSparse, kMasked = Core::kMasked;
+
  public:
-  __device__ Source(const Keys& keys, int request, const Stretch& stretch, int first)
-      : keys(keys),
-        entries(keys.table + int64_t{request} * keys.table_width),
-        length(stretch.length),
-        key(stretch.first_key + first) {
+  __device__ Source(const Problem& problem, const Piece& piece, int cache, int first)
+      : problem(problem),
+        piece(piece),
+        keys(problem.keys[cache]),
+        entries(keys.table + int64_t{warp_uniform(piece.block.request)} * keys.table_width),
+        counted{!kMasked ? 0 : warp_uniform(piece.stretches[cache].keys.begin),
+                warp_uniform(piece.stretches[cache].keys.end)},
+        key(piece.stretches[cache].first_key + first) {
     fetch();
   }
 
@@ -29,7 +34,11 @@ class Source {
     const int found = kSparse ? (static_cast<unsigned>(entry) < cache.slots ? entry : kNoSlot)
                               : (static_cast<unsigned>(entry) < cache.pages ? entry * cache.page_size + offset
                                                                             : kInvalidSlot);
-    const int slot = key < length ? found : kNoSlot;
+    int slot = (!kMasked || key >= counted.begin) & (key < counted.end) ? found : kNoSlot;
+    if (kMasked && problem.mask.tree != nullptr) [[unlikely]] {
+      const unsigned token = key - (piece.length - piece.block.q_len);
+      if (token < piece.block.q_len && problem.mask.unseen[piece.block.first_token + token]) slot = kNoSlot;
+    }
     key += step;
     fetch();
     return slot;
@@ -39,13 +48,14 @@ class Source {
   __device__ void fetch() {
     const auto [column, remainder] = kSparse ? Divisor::Result{key, 0} : keys.cache.by_page_size.divide(key);
     offset = remainder;
-    // Bounded by the table, not the length, whose own load may still be in flight.
-    if (column < keys.table_width) entry = __ldg(entries + column);
+    if (key < counted.end) entry = __ldg(entries + column);
   }
 
+  const Problem& problem;
+  const Piece& piece;
   const Keys& keys;
   const int* const entries;
-  const int length;
+  const Interval counted;
   int key, offset, entry = 0;
 };
 

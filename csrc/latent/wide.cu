@@ -2,6 +2,6 @@
 
 namespace jax_mla::latent {
 
-template void launch_cores<true, false>(const Problem&, cudaStream_t);
+template void launch_cores<Cores::kWide, Kind::kPlain>(const Problem&, cudaStream_t);
 
 }  // namespace jax_mla::latent

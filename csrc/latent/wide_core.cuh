@@ -81,16 +81,17 @@ struct WideCore : Shape, WideLayout<Shape> {
     constexpr int kEven = even_registers(kThreads), kValue = kFp8 ? 176 : 160, kScore = kFp8 ? 120 : 152,
                   kLoad = 40;
     const int warp = warp_index();
+    if (!share.has_work()) return;
     if (warp < kValueWarps) {
       resize_registers<kEven, kValue>();
       if constexpr (kFp8) {
-        Fp8Values<WideCore>::run(problem, shared, share.pieces(), warp);
+        Fp8Values<WideCore>::run(problem, shared, warp);
       } else {
-        accumulate_values<WideCore>(problem, shared, share.pieces(), warp);
+        accumulate_values<WideCore>(problem, shared, warp);
       }
     } else if (warp < kValueWarps + 4) {
       resize_registers<kEven, kScore>();
-      compute_weights(problem, shared, share.pieces(), warp % 4);
+      compute_weights(problem, shared, warp % 4);
     } else {
       resize_registers<kEven, kLoad>();
       run_loader<WideCore>(problem, shared, share, warp % 4);
@@ -110,12 +111,12 @@ struct WideCore : Shape, WideLayout<Shape> {
   using Scores = float[kTileKeys / 2];
   using Weights = Fragment[kKeySteps];
 
-  static __device__ void compute_weights(const Problem& problem, Shared& shared, int pieces, int warp) {
+  static __device__ void compute_weights(const Problem& problem, Shared& shared, int warp) {
     const int lane = lane_index();
     const int row_pair = 8 * warp + lane_row();
     Ring& ring = shared.ring;
     typename Ring::Cursor cursor;
-    for (int index = 0; index < pieces; ++index) {
+    for (int index = 0;; ++index) {
       // Only the first part has data, but no part may be released before every loader has passed it.
       for (const Barrier& barrier : ring.full[cursor.stage]) barrier.wait(cursor.phase);
       Queries queries;
@@ -124,7 +125,7 @@ struct WideCore : Shape, WideLayout<Shape> {
       cursor.advance();
 
       const auto& piece = ring.piece(index);
-      const int first_key = warp_uniform(piece.first_key),
+      const int first_key = warp_uniform(piece.stretches[0].first_key),
                 end_key = first_key + warp_uniform(piece.tiles) * kTileKeys;
       const Interval seen_by_all = {warp_uniform(piece.seen_by_all.begin),
                                     warp_uniform(piece.seen_by_all.end)};
@@ -172,11 +173,13 @@ struct WideCore : Shape, WideLayout<Shape> {
         wgmma_commit();
         const bool needs_mask =
             Shape::kSparse ? present != Ring::kAllPresent : !seen_by_all.covers(key, kTileKeys);
+        TileMask mask;
+        if (!Shape::kSparse && needs_mask) [[unlikely]]
+          mask.find<WideCore>(problem, piece, 16 * warp, key);
         wgmma_wait(scores);
 
         if (needs_mask) [[unlikely]] {
-          Shape::kSparse ? mask_absent(scores, ring.present[cursor.stage])
-                         : mask_scores(scores, problem, piece, 16 * warp, key);
+          Shape::kSparse ? mask_absent(scores, ring.present[cursor.stage]) : mask.apply(scores);
         }
         if constexpr (Shape::kSparse) largest.update(problem, scores);
         previous_stage = cursor.stage;
@@ -199,6 +202,7 @@ struct WideCore : Shape, WideLayout<Shape> {
       }
       __syncwarp();
       shared.weights_ready[previous_stage].arrive_if(lane == 0);
+      if (warp_uniform(piece.is_last)) return;
     }
   }
 

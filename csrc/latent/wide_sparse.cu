@@ -2,6 +2,6 @@
 
 namespace jax_mla::latent {
 
-template void launch_cores<true, true>(const Problem&, cudaStream_t);
+template void launch_cores<Cores::kWide, Kind::kSparse>(const Problem&, cudaStream_t);
 
 }  // namespace jax_mla::latent

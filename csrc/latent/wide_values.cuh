@@ -23,15 +23,14 @@ __device__ inline int pinned_lane_index() { return __shfl_sync(kAllLanes, lane_i
 
 // Each warpgroup takes half of the columns of each part of a stage.
 template <class Core>
-__device__ inline void accumulate_values(const Problem& problem, typename Core::Shared& shared, int pieces,
-                                         int warp) {
+__device__ inline void accumulate_values(const Problem& problem, typename Core::Shared& shared, int warp) {
   constexpr int kGroupBytes = Core::Ring::kGroupBytes;
   constexpr int kOwnSlabs = Core::kValueSlabs / 4, kOwnColumns = kOwnSlabs * kSlabColumns;
   const int lane = pinned_lane_index();
   const int row_pair = warp % 4 * 8 + lane_row();
   const int first_slab = warp / 4 * kOwnSlabs;
   typename Core::Ring::Cursor cursor;
-  for (int index = 0; index < pieces; ++index) {
+  for (int index = 0;; ++index) {
     cursor.advance();  // Past the queries.
     const Piece& piece = shared.ring.piece(index);
     float output[kOwnColumns] = {};
@@ -59,14 +58,16 @@ __device__ inline void accumulate_values(const Problem& problem, typename Core::
       }
       tiles = warp_uniform(tiles);
       // Read while the last stage is still held: once it is free, later pieces can overwrite them.
-      if (tile + 1 == tiles) [[unlikely]]
-        memcpy(totals, shared.totals_of(index, row_pair), sizeof(totals));
+      if (tile + 1 == tiles) [[unlikely]] {
+        for (int half = 0; half < 2; ++half) totals[half] = shared.totals_of(index, row_pair)[half];
+      }
       cute::warpgroup_wait<1>();
       release_part<Core>(problem, shared, cursor.stage, 0, lane);
       wgmma_wait(output);
       release_part<Core>(problem, shared, cursor.stage, 1, lane);
     }
     store_piece<Core, 2>(problem, piece, output, totals, warp % 4 * 16, first_slab, shared.staging[warp]);
+    if (warp_uniform(piece.is_last)) return;
   }
 }
 
@@ -84,13 +85,13 @@ struct Fp8Values {
   // In tile t, a thread's two rows are the columns 16 t + 2 * lane_row() and the one after.
   using Output = float[4][Core::kRows / 2];
 
-  static __device__ void run(const Problem& problem, typename Core::Shared& shared, int pieces, int warp) {
+  static __device__ void run(const Problem& problem, typename Core::Shared& shared, int warp) {
     const int lane = pinned_lane_index();
     const bool has_columns = warp < Core::kValueSlabs;
     const int own_offset =
         warp / 2 * kAtomBytes + swizzled_offset(lane % 16, warp % 2 * 4 + lane / 16, kGroupBytes);
     typename Core::Ring::Cursor cursor;
-    for (int index = 0; index < pieces; ++index) {
+    for (int index = 0;; ++index) {
       cursor.advance();  // Past the queries.
       const Piece& piece = shared.ring.piece(index);
       Output output = {};
@@ -103,6 +104,7 @@ struct Fp8Values {
         for (int part = 0; part < 2; ++part) release_part<Core>(problem, shared, cursor.stage, part, lane);
       }
       if (has_columns) store(problem, shared, index, output, warp);
+      if (warp_uniform(piece.is_last)) return;
     }
   }
 

@@ -105,7 +105,7 @@ struct Backward {
 
       Gradients gradients = {};
       add_tiles(gradients, problem, shared, work, place, tiles);
-      Pipe::release(pipe.own_empty);
+      pipe.own_empty.arrive_as_warp();
 
       StagingAtom* staging;
       if constexpr (kSharesRows) {
@@ -216,7 +216,7 @@ struct Backward {
       d_scores[i + 1] = weights.y * (d_scores[i + 1] - delta.y);
     });
     if constexpr (kValuesGoEarly) wgmma_wait(gradients.valuewide);
-    if constexpr (!kValuesGoLate) Pipe::release(pipe.empty[1][stage]);
+    if constexpr (!kValuesGoLate) pipe.empty[1][stage].arrive_as_warp();
 #pragma unroll
     for (int step = 0; step < kScoreSteps; ++step) packed[step] = to_fragment<Element>(d_scores + 8 * step);
 
@@ -226,7 +226,7 @@ struct Backward {
     const Swapped swapped = {stage, phase, warp_uniform(note.first_row), warp_uniform(note.head)};
     if constexpr (kSwaps) {
       fence_async_proxy();
-      Pipe::release(pipe.swapped[stage]);
+      pipe.swapped[stage].arrive_as_warp();
     }
     if constexpr (kSharesRows) {
       pipe.swapped[stage].wait(phase);
@@ -237,11 +237,11 @@ struct Backward {
         accumulate(gradients.valuewide, summed_over_columns(shared.swaps[stage][1].at()), valuewide);
         if constexpr (kAddsToQueries) finish_part<2>(part, problem, shared, work, place, swapped);
         wgmma_wait(gradients.valuewide);
-        Pipe::release(pipe.empty[1][stage]);
+        pipe.empty[1][stage].arrive_as_warp();
       }
     }
     wgmma_wait(gradients.keywide);
-    Pipe::release(pipe.empty[0][stage]);
+    pipe.empty[0][stage].arrive_as_warp();
     return swapped;
   }
 

@@ -26,6 +26,7 @@ struct Feed {
   int own_heads;
   int group;  // Query heads per kv head.
   int section_tokens;
+  int64_t most_items;
   const float* other_statistics[2];  // [tokens, heads], copied with each tile when the queries are streamed
   Fill fills[3];
   MatrixReader own[2], other[2];
@@ -72,11 +73,6 @@ struct Pipeline {
     return reinterpret_cast<OwnValueWide&>(own.bytes[sizeof(OwnKeyWide)]);
   }
   __device__ Work& work(unsigned item) { return works[item % 4]; }
-
-  static __device__ void release(Barrier& barrier) {
-    __syncwarp();
-    barrier.arrive_if(lane_index() == 0);
-  }
 };
 
 template <class Shape>
@@ -108,7 +104,7 @@ class Feeder {
       pipe.may_claim.wait(~item & 1);
       Work& work = pipe.work(item);
       scheduler.claim(work, item == 0);
-      Pipe::release(pipe.work_ready);
+      pipe.work_ready.arrive_as_warp();
       const bool done = work.tiles == 0;
       if (!done && !pipe.own_empty.has_completed(~item & 1) && elect_one()) {
         feed.own[0].template prefetch<typename Pipe::OwnKeyWide>(work.own, work.first_row, work.head);
@@ -117,7 +113,7 @@ class Feeder {
       }
       __syncwarp();
       pipe.own_empty.wait(~item & 1);
-      if (done) return Pipe::release(pipe.own_full);
+      if (done) return pipe.own_full.arrive_as_warp();
       if (elect_one()) {
         feed.own[0].copy(pipe.own_keywide(), work.own, work.first_row, work.head, pipe.own_full);
         if constexpr (Shape::kIsBackward) {

@@ -77,16 +77,16 @@ struct Forward {
       }
       wgmma_commit();
       wgmma_wait<1>(scores);
-      if (!needs_mask) Pipe::release(pipe.empty[0][keys.stage]);
-      if (kRegisterSlabs < kSlabs && tiles_left == 1) Pipe::release(pipe.own_empty);
+      if (!needs_mask) pipe.empty[0][keys.stage].arrive_as_warp();
+      if (kRegisterSlabs < kSlabs && tiles_left == 1) pipe.own_empty.arrive_as_warp();
       wgmma_wait(output);
       if (has_values) {
-        Pipe::release(pipe.empty[1][values.stage]);
+        pipe.empty[1][values.stage].arrive_as_warp();
         values.advance();
       }
       if (needs_mask) [[unlikely]] {
         mask_scores(scores, problem.feed.schedule, pipe.work(item), 16 * warp, note.first_row, note.tags);
-        Pipe::release(pipe.empty[0][keys.stage]);
+        pipe.empty[0][keys.stage].arrive_as_warp();
       }
       keys.advance();
 
@@ -120,7 +120,7 @@ struct Forward {
       }
     }
     const int tiles = warp_uniform(pipe.work(item).tiles);
-    if (kRegisterSlabs == kSlabs) Pipe::release(pipe.own_empty);
+    if (kRegisterSlabs == kSlabs) pipe.own_empty.arrive_as_warp();
     return tiles;
   }
 

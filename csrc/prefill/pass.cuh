@@ -16,6 +16,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) {
     shared.pipe.init();
     fence_barrier_init();
+  } else if (threadIdx.x == kWarpThreads) {
+    for (const MatrixReader* reader : {problem.feed.own, problem.feed.other, problem.feed.other + 1})
+      cute::prefetch_tma_descriptor(reader->maps);
   }
   __syncthreads();
   const int warp = warp_index();
@@ -38,6 +41,8 @@ Feed make_feed(const Inputs& inputs, const Matrix* d_out, int streamed_bytes_per
                .own_heads = Shape::kOwnsQueries ? heads : kv_heads,
                .group = group,
                .section_tokens = Shape::kOwnsQueries ? tokens * std::min(group, 1024) : tokens / group};
+  const int own_tokens = (Shape::kOwnsQueries ? inputs.q : inputs.k).nope.tokens;
+  feed.most_items = (own_tokens / Shape::kOwnRows + int64_t{inputs.schedule.sequence_count}) * feed.own_heads;
   constexpr bool kOwn = Shape::kOwnsQueries;
   MatrixReader* const of_queries = kOwn ? feed.own : feed.other;
   MatrixReader* const of_keys = kOwn ? feed.other : feed.own;
@@ -51,11 +56,16 @@ Feed make_feed(const Inputs& inputs, const Matrix* d_out, int streamed_bytes_per
 }
 
 template <class Core>
-void launch_pass(const typename Core::Problem& problem, cudaStream_t stream) {
-  check_cuda(cudaMemsetAsync(problem.feed.schedule.claimed_items, 0, sizeof(int), stream),
-             "resetting the scheduler");
-  launch<typename Core::Shared>(pass_kernel<Core>, {multiprocessor_count(), kThreads, stream}, ordinary(),
-                                problem);
+void launch_pass(typename Core::Problem problem, cudaStream_t stream) {
+  const int blocks = multiprocessor_count();
+  Feed& feed = problem.feed;
+  if (feed.most_items <= blocks) {
+    feed.schedule.claimed_items = nullptr;  // Saves a launch, which a call this small would notice.
+  } else {
+    check_cuda(cudaMemsetAsync(feed.schedule.claimed_items, 0, sizeof(int), stream),
+               "resetting the scheduler");
+  }
+  launch<typename Core::Shared>(pass_kernel<Core>, {blocks, kThreads, stream}, ordinary(), problem);
 }
 
 template <class Element_, int kDim_, int kDimV_, bool kIsBackward_, bool kOwnsQueries_>

@@ -54,7 +54,7 @@ struct Schedule {
   const TileClass* classes;
   int own_tiles, other_tiles;  // The second is a multiple of 4.
 
-  int* claimed_items;  // Scratch.
+  int* claimed_items;  // Scratch. Null inside a kernel whose blocks have at most one item each.
 };
 
 struct Inputs {

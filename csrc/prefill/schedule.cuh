@@ -40,11 +40,11 @@ __device__ inline void mask_scores(float (&scores)[kFloats], const Schedule& sch
     const int row = first_row + 8 * half + lane_row();
     const Interval rows = visible_rows(schedule, work, row);
     if (schedule.own_tags == nullptr) {
-      mask_row(scores, half, first_other, rows);
+      mask_row(scores, half, visible_bits(first_other, rows));
       continue;
     }
     if (!__all_sync(kAllLanes, rows.covers(first_other, 2 * kFloats)))
-      mask_row(scores, half, first_other, rows);
+      mask_row(scores, half, visible_bits(first_other, rows));
     const Tag own = schedule.own_tags[work.own.start + min(work.first_row + row, work.own.length - 1)];
     const Interval seen = visible_from(own.position, schedule.rule);
 #pragma unroll
@@ -68,7 +68,8 @@ class Scheduler {
   // Writes to shared memory as it goes, since the warp has few registers.
   __device__ void claim(Work& work, bool first) {
     int item = blockIdx.x;
-    if (!first && lane_index() == 0) item = gridDim.x + atomicAdd(schedule.claimed_items, 1);
+    if (!first && lane_index() == 0)
+      item = gridDim.x + (schedule.claimed_items == nullptr ? 0 : atomicAdd(schedule.claimed_items, 1));
     item = warp_uniform(item);
     find_sequence(item);
     if (index == schedule.sequence_count) {

@@ -1,0 +1,276 @@
+// The indexer's scores: for each token and key, the sum over heads of weight * relu(q . k).
+//
+// A block is one warpgroup, which takes a few tokens and a stretch of keys. Keys go down a tile, and tokens'
+// heads across, so that a thread sums over heads in its own registers. The blocks of a multiprocessor take
+// turns on the tensor cores by themselves.
+#include "common/copy.cuh"
+#include "common/launch.cuh"
+#include "common/wgmma.cuh"
+#include "indexer/indexer.h"
+#include "latent/codec.cuh"
+
+namespace jax_mla::indexer {
+namespace {
+
+using latent::Format;
+
+struct Problem : ScoreParams {
+  latent::PagedCache cache;
+  int stretches, stretch_keys;
+};
+
+template <class Query, class Key, int kHeads, int kTokens>
+struct Scorer {
+  static constexpr int kColumns = kHeads * kTokens;
+  static constexpr bool kIsFp8 = std::is_same_v<Key, E4m3>, kWidens = !std::is_same_v<Query, Key>;
+  static constexpr int kQuerySlabs = sizeof(Query), kKeySlabs = sizeof(Key);
+  static constexpr int kStages = std::is_same_v<Query, E4m3> || kColumns == 64 ? 4 : 3;
+  static constexpr int kKeySlabBytes = kTileKeys * kSlabBytes;
+
+  struct Shared {
+    alignas(kAtomBytes) uint8_t queries[kQuerySlabs][kColumns * kSlabBytes];
+    // With FP8 keys, the stages are followed by any room to widen a tile, and by the scales.
+    uint8_t keys[(kStages * kKeySlabs + 2 * kWidens) * kKeySlabBytes +
+                 kIsFp8 * kStages * kTileKeys * sizeof(float)];
+
+    __device__ uint8_t* stage(int index) { return keys + index * kKeySlabs * kKeySlabBytes; }
+    __device__ uint8_t* widened() { return stage(kStages); }
+    __device__ float* scales(int index) {
+      return reinterpret_cast<float*>(stage(kStages + 2 * kWidens)) + index * kTileKeys;
+    }
+  };
+
+  const Problem& problem;
+  Shared& shared;
+  const int first_token, first_key;
+  const int warp = warp_index(), lane = lane_index();
+  float weights[kColumns / 4];
+
+  __device__ void run() {
+    // Lane t holds what belongs to token t.
+    const bool has_token = lane < kTokens && first_token + lane < problem.tokens;
+    const int source = has_token ? __ldg(problem.sources + first_token + lane) : 0;
+    const int end =
+        has_token ? min(__ldg(problem.ends + first_token + lane), first_key + problem.stretch_keys) : 0;
+    uint32_t left = __ballot_sync(kAllLanes, end > first_key);
+    if (left) load_queries();
+    while (left) {
+      const int own_source = __shfl_sync(kAllLanes, source, __ffs(left) - 1);
+      const uint32_t tokens = left & __ballot_sync(kAllLanes, source == own_source);
+      score(own_source, __reduce_max_sync(kAllLanes, tokens >> lane & 1 ? end : 0), tokens);
+      left &= ~tokens;
+    }
+  }
+
+ private:
+  __device__ void load_queries() {
+#pragma unroll 4
+    for (int column = threadIdx.x / kSlabChunks; column < kColumns;
+         column += kWarpgroupThreads / kSlabChunks) {
+      const int token = first_token + column / kHeads, head = column % kHeads, chunk = lane % kSlabChunks;
+      const uint8_t* source = static_cast<const uint8_t*>(problem.q) +
+                              (int64_t{token} * problem.heads + head) * (kQuerySlabs * kSlabBytes);
+#pragma unroll
+      for (int slab = 0; slab < kQuerySlabs; ++slab) {
+        copy_chunk_async(shared_address(shared.queries[slab]) + swizzled_offset(column, chunk),
+                         source + slab * kSlabBytes + chunk * kChunkBytes,
+                         token < problem.tokens && head < problem.heads);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) {
+      const int column = i / 2 * 8 + i % 2, token = first_token + column / kHeads,
+                head = column % kHeads + lane_column();
+      weights[i] = token < problem.tokens && head < problem.heads
+                       ? __ldg(problem.weights + token * problem.heads + head)
+                       : 0.f;
+    }
+  }
+
+  // Scores one source's keys up to `end`, for the `tokens` whose bit is set.
+  __device__ void score(int source, int end, uint32_t tokens) {
+    const int tiles = ceil_div(end - first_key, kTileKeys);
+    // A warp copies 16 keys of each tile, and a lane finds one of them. The next page is always on its way.
+    int key = first_key + 16 * warp + lane % 16, page, offset;
+    const auto look_up = [&] {
+      page = source + key;
+      offset = 0;
+      if (problem.table != nullptr) {
+        const auto [column, remainder] = problem.cache.by_page_size.divide(key);
+        offset = remainder;
+        if (key < end) page = __ldg(problem.table + int64_t{source} * problem.table_width + column);
+      }
+    };
+    const auto fetch = [&](int stage) {
+      copy_keys(stage, page, offset, key < end && static_cast<unsigned>(page) < problem.cache.pages);
+      commit_copy_group();
+      key += kTileKeys;
+      look_up();
+    };
+    look_up();
+#pragma unroll 1
+    for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage);
+
+#pragma unroll 1
+    for (int tile = 0, stage = 0, spare = kStages - 1; tile < tiles;
+         ++tile, spare = stage, stage = (stage + 1) % kStages) {
+      wait_for_copy_groups<kStages - 2>();
+      if constexpr (kWidens) widen(stage);
+      fence_async_proxy();
+      __syncthreads();
+      float products[kColumns / 2];
+      const auto keys = summed_over_columns(shared_address(kWidens ? shared.widened() : shared.stage(stage)));
+      const auto queries = summed_over_columns(shared_address(shared.queries));
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int step = 0; step < 4 * kQuerySlabs; ++step)
+        wgmma<Query>(products, keys + step_offset(step, kTileKeys), queries + step_offset(step, kColumns),
+                     step > 0);
+      wgmma_commit();
+      fetch(spare);
+      const int row = 16 * warp + lane % 2 * 8 + lane_row();
+      const float scale = kIsFp8 && has_scales() ? shared.scales(stage)[row] : 1.f;
+      wgmma_wait(products);
+      store_scores(products, scale, first_key + tile * kTileKeys + row, tokens);
+    }
+    wait_for_copy_groups<0>();
+    __syncthreads();
+  }
+
+  __device__ bool has_scales() const { return problem.table != nullptr || problem.scales != nullptr; }
+
+  __device__ void copy_keys(int stage, int page, int offset, bool valid) const {
+    const latent::PagedCache& cache = problem.cache;
+    const int slot = valid ? page * cache.page_size + offset : 0;
+    const bool has_trailer = kIsFp8 && problem.table != nullptr;
+    const uint8_t* own =
+        has_trailer ? cache.body<Format::kIndexFp8>(slot, 0) : cache.body<Format::k16Bit>(slot, 0);
+    const uint32_t present = __ballot_sync(kAllLanes, valid);
+    if (kIsFp8 && has_scales() && lane < 16) {
+      copy_value_async(shared.scales(stage)[16 * warp + lane],
+                       has_trailer ? reinterpret_cast<const float*>(cache.scales<Format::kIndexFp8>(slot))
+                                   : problem.scales + slot,
+                       valid);
+    }
+    const auto for_chunks = [&](auto copy) {
+#pragma unroll
+      for (int pass = 0; pass < 4; ++pass) {
+        const int row = 4 * pass + lane / kSlabChunks, chunk = lane % kSlabChunks;
+        const auto* source =
+            reinterpret_cast<const uint8_t*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), row));
+#pragma unroll
+        for (int slab = 0; slab < kKeySlabs; ++slab) {
+          copy(shared_address(shared.stage(stage)) + slab * kKeySlabBytes +
+                   swizzled_offset(16 * warp + row, chunk),
+               source + slab * kSlabBytes + chunk * kChunkBytes, present >> row & 1);
+        }
+      }
+    };
+    if (has_trailer && cache.page_size % 4 != 0) [[unlikely]] {
+      // Such pages are only 4-byte aligned.
+      for_chunks([](SharedAddress target, const uint8_t* source, bool valid) {
+#pragma unroll
+        for (int byte = 0; byte < kChunkBytes; byte += 4)
+          copy_bytes_async<4>(target + byte, source + byte, valid);
+      });
+    } else {
+      for_chunks([](SharedAddress target, const uint8_t* source, bool valid) {
+        copy_chunk_async(target, source, valid);
+      });
+    }
+  }
+
+  // Each thread widens the chunks that it copied.
+  __device__ void widen(int stage) const {
+    __syncthreads();  // The last tile's products are done.
+#pragma unroll
+    for (int pass = 0; pass < 4; ++pass) {
+      const int row = 16 * warp + 4 * pass + lane / kSlabChunks, chunk = lane % kSlabChunks;
+      const Fragment codes =
+          *reinterpret_cast<const Fragment*>(shared.stage(stage) + swizzled_offset(row, chunk));
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Fragment values;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          values.word[i] = latent::e4m3_to_fp16(codes.word[2 * half + i / 2], i % 2);
+          if constexpr (std::is_same_v<Query, Bf16>)
+            values.word[i] = pack<Bf16>(unpack<Fp16>(values.word[i]).x, unpack<Fp16>(values.word[i]).y);
+        }
+        store_shared(shared_address(shared.widened()) + chunk / 4 * kKeySlabBytes +
+                         swizzled_offset(row, chunk % 4 * 2 + half),
+                     values.word);
+      }
+    }
+  }
+
+  // The four lanes of a row swap their sums so that each ends with whole ones: of one half, and every other
+  // token.
+  __device__ void store_scores(const float (&products)[kColumns / 2], float scale, int key,
+                               uint32_t tokens) const {
+    const auto swap_and_add = [&](float low, float high, int bit) {
+      return select(lane & bit, high, low) + __shfl_xor_sync(kAllLanes, select(lane & bit, low, high), bit);
+    };
+    float of_half[kTokens];
+#pragma unroll
+    for (int token = 0; token < kTokens; ++token) {
+      float sums[2] = {};
+#pragma unroll
+      for (int i = 0; i < kHeads / 2; ++i)
+        sums[half_of(i)] +=
+            weights[token * kHeads / 4 + i / 4 * 2 + i % 2] * relu(products[token * kHeads / 2 + i]);
+      of_half[token] = swap_and_add(sums[0], sums[1], 1);
+    }
+#pragma unroll
+    for (int pair = 0; pair < kTokens; pair += 2) {
+      const float score = scale * swap_and_add(of_half[pair], of_half[(pair + 1) % kTokens], 2);
+      const int token = pair + lane / 2 % 2;
+      if (tokens >> token & 1) problem.scores[int64_t{first_token + token} * problem.width + key] = score;
+    }
+  }
+};
+
+template <class Query, class Key, int kHeads, int kTokens>
+__global__ void __launch_bounds__(kWarpgroupThreads, kHeads* kTokens == 64 ? 4 : 2)
+    score_kernel(const __grid_constant__ Problem problem) {
+  using Core = Scorer<Query, Key, kHeads, kTokens>;
+  const int groups = gridDim.x / problem.stretches;
+  Core{problem, dynamic_shared<typename Core::Shared>(), int(blockIdx.x % groups) * kTokens,
+       int(blockIdx.x / groups) * problem.stretch_keys}
+      .run();
+}
+
+template <class Query, class Key, int kHeads, int kTokens>
+void launch_shape(const ScoreParams& params, cudaStream_t stream) {
+  // Stretches are long enough to pay for loading the queries, and short enough to end together.
+  const int groups = ceil_div(params.tokens, kTokens), tiles = params.width / kTileKeys;
+  const int stretch_tiles =
+      std::clamp<int64_t>(int64_t{tiles} * groups / (32 * multiprocessor_count()), 8, 128);
+  const Problem problem = {params, latent::PagedCache(params.keys), ceil_div(tiles, stretch_tiles),
+                           stretch_tiles * kTileKeys};
+  launch<typename Scorer<Query, Key, kHeads, kTokens>::Shared>(
+      score_kernel<Query, Key, kHeads, kTokens>, {groups * problem.stretches, kWarpgroupThreads, stream},
+      ordinary(), problem);
+}
+
+template <class Query, class Key>
+void launch_types(const ScoreParams& params, cudaStream_t stream) {
+  if (!params.shares_keys) return launch_shape<Query, Key, kMaxHeads, 1>(params, stream);
+  if (params.heads <= 32) return launch_shape<Query, Key, 32, 8>(params, stream);
+  launch_shape<Query, Key, kMaxHeads, 4>(params, stream);
+}
+
+template <class Query>
+void launch_query_type(const ScoreParams& params, cudaStream_t stream) {
+  (params.keys.format == Format::k16Bit ? launch_types<Query, Query> : launch_types<Query, E4m3>)(params,
+                                                                                                  stream);
+}
+
+}  // namespace
+
+void launch_scores(const ScoreParams& params, cudaStream_t stream) {
+  if (params.element == ElementType::kE4m3) return launch_types<E4m3, E4m3>(params, stream);
+  (params.element == ElementType::kBf16 ? launch_query_type<Bf16> : launch_query_type<Fp16>)(params, stream);
+}
+
+}  // namespace jax_mla::indexer

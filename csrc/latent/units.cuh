@@ -1,0 +1,104 @@
+// Which keys a unit attends.
+#pragma once
+
+#include "common/mask.cuh"
+#include "latent/problem.cuh"
+
+namespace jax_mla::latent {
+
+// Tiles start at a multiple of 8, so that they consist of runs that the copy engine can take.
+__device__ inline int first_tile_key(Interval keys) { return keys.begin & -kAtomRows; }
+
+template <int kTileKeys>
+__device__ inline int tiles_in(Interval keys) {
+  return ceil_div<unsigned>(keys.end - first_tile_key(keys), kTileKeys);
+}
+
+// Those of the keys `within` that a dense request's token sees, tree aside. Both ends rise with the token.
+__device__ inline Interval keys_of_token(const Problem& problem, const RowBlock& block, int length,
+                                         Interval within, int token) {
+  const Interval seen = problem.mask.bounds == nullptr
+                            ? visible_from(length - block.q_len + token, problem.mask.rule)
+                            : problem.mask.bounds[block.first_token + token];
+  return {max(seen.begin, within.begin), min(seen.end, within.end)};
+}
+
+// Where a token's keys end in a plain call.
+__device__ inline int plain_end(const Problem& problem, int length, int token) {
+  return problem.mask.rule.after == 0 ? length - problem.q_len + token + 1 : length;
+}
+
+template <class Core>
+struct Unit {
+  RowBlock block;
+  Length length;
+  Interval keys[2] = {};      // In each cache.
+  Interval seen_by_all = {};  // Dense tiles within it need no mask.
+  Interval request_keys = {};
+
+  __device__ Unit(const Problem& problem, int index) : block(problem.row_block<Core::kMasked>(index)) {
+    if constexpr (Core::kSparse) {
+      length = problem.list_length(0, block.request);
+      const Length second = problem.list_length(1, block.request);
+      keys[0].end = length.value;
+      keys[1].end = second.value;
+      length.invalid |= second.invalid;
+    } else if constexpr (!Core::kMasked) {
+      length = problem.checked_length(__ldg(problem.keys[0].lengths + block.request));
+      request_keys = keys[0] = {0, length.value};
+      seen_by_all.end = plain_end(problem, length.value, 0);
+    } else {
+      trim(problem, index);
+    }
+  }
+
+  __device__ int tiles(int cache) const { return tiles_in<Core::kTileKeys>(keys[cache]); }
+  __device__ int tiles() const { return tiles(0) + (Core::kSparse ? tiles(1) : 0); }
+
+ private:
+  __device__ void trim(const Problem& problem, int index) {
+    length =
+        problem.checked_length(problem.listed != nullptr ? problem.listed[index].length
+                                                         : __ldg(problem.keys[0].lengths + block.request));
+    const int start = problem.mask.starts == nullptr ? 0 : max(__ldg(problem.mask.starts + block.request), 0);
+    const auto of_token = [&](int token) {
+      return keys_of_token(problem, block, length.value, {start, length.value}, token);
+    };
+    // The blocks of a cluster load each tile together, so they go by the rows of both.
+    const int first_row = block.first_row - problem.rank() * Core::kRows;
+    const Interval top = of_token(problem.token_of(block, first_row));
+    const Interval bottom =
+        of_token(problem.token_of(block, first_row + problem.geometry.cluster_blocks * Core::kRows - 1));
+    request_keys = {of_token(0).begin, of_token(block.q_len - 1).end};
+    keys[0] = {top.begin, bottom.end};
+    seen_by_all = {bottom.begin, top.end};
+    if (problem.mask.tree != nullptr) {
+      keys[0] = request_keys;
+      seen_by_all.end = min(top.end, length.value - block.q_len);
+    }
+    if (keys[0].end <= keys[0].begin) keys[0] = {0, 0};
+  }
+};
+
+// The segments of a unit in a batch-invariant call.
+template <class Core>
+struct Segments {
+  int count, tiles;  // The last has fewer tiles.
+  int first_slot;    // For this block's part of the first. The others follow, a cluster's blocks apart.
+
+  __device__ Segments(const Problem& problem, const Unit<Core>& unit) {
+    const RowBlock& block = unit.block;
+    const int cluster_shift = problem.geometry.cluster_blocks - 1;
+    const unsigned all = max(unit.tiles(), 1);
+    const int row_groups = (problem.rows_of(block) - 1) / Core::kRows + 1 + cluster_shift >> cluster_shift;
+    tiles = ceil_div<unsigned>(all, problem.segment_rule.segments(all, row_groups));
+    count = ceil_div<unsigned>(all, tiles);
+    const int first_segment =
+        (block.request * problem.kv_heads + block.kv_head) * problem.segment_rule.slots_per_request +
+        (block.first_row / Core::kRows >> cluster_shift) *
+            (problem.segment_rule.slots_per_request / unsigned(row_groups));
+    first_slot = (first_segment << cluster_shift) + problem.rank();
+  }
+};
+
+}  // namespace jax_mla::latent
