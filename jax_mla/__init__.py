@@ -7,7 +7,8 @@ from jax_mla._cache import (
     init_kv_cache,
     quantize_k_cache,
 )
-from jax_mla._decode import flash_mla_sparse_fwd, flash_mla_with_kvcache
+from jax_mla._decode import flash_mla_with_kvcache
+from jax_mla._indexer import lightning_indexer, top_k_indices
 from jax_mla._merge import merge_attn_states
 from jax_mla._plan import get_mla_decoding_metadata, get_mla_metadata
 from jax_mla._prefill import (
@@ -17,6 +18,7 @@ from jax_mla._prefill import (
     mla_attention,
 )
 from jax_mla._slots import logical_to_slots
+from jax_mla._sparse import flash_mla_sparse_fwd, indexer_scores, sparse_attention_probs
 from jax_mla._version import __version__
 
 __all__ = [
@@ -31,9 +33,13 @@ __all__ = [
     "gather_cache",
     "get_mla_decoding_metadata",
     "get_mla_metadata",
+    "indexer_scores",
     "init_kv_cache",
+    "lightning_indexer",
     "logical_to_slots",
     "merge_attn_states",
     "mla_attention",
     "quantize_k_cache",
+    "sparse_attention_probs",
+    "top_k_indices",
 ]

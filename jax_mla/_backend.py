@@ -22,14 +22,20 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def choose_backend(
-    implementation: Implementation | None, why_unsupported: Callable[[], str | None]
+    implementation: Implementation | None,
+    why_unsupported: Callable[[], str | None],
+    needs_hopper: bool = True,
 ) -> Backend:
     """`why_unsupported` gives the reason, if any, why the kernels cannot take this call's arguments."""
     if implementation not in (None, *get_args(Implementation)):
         raise ValueError(f"implementation is {implementation!r}; expected 'cuda', 'xla' or None.")
     if implementation == "xla":
         return "xla"
-    reason = why_unsupported() or extension.why_unavailable()
+    reason = (
+        why_unsupported()
+        or extension.why_unavailable()
+        or (extension.why_not_hopper() if needs_hopper else None)
+    )
     if reason is None:
         return implementation or "by_platform"
     if implementation == "cuda":
@@ -61,7 +67,7 @@ def with_kernel_where_possible(
     operands: Operands,
 ) -> jax.Array:
     """For an operation whose kernel only saves time. XLA's version knows how to be mapped and partitioned."""
-    if not supported or may_be_sharded(operands) or extension.why_unavailable():
+    if not supported or may_be_sharded(operands) or extension.why_unavailable() or extension.why_not_hopper():
         return xla(operands)
 
     @custom_vmap

@@ -11,8 +11,9 @@ from jax_mla import _checks as checks
 from jax_mla._backend import with_kernel_where_possible
 from jax_mla._cuda import cache as cuda
 from jax_mla._formats import Format, PackedFormat, format_of, named_format
+from jax_mla._page_shards import PageShard
 from jax_mla._slots import look_up_slots, requests_of_tokens
-from jax_mla._transforms import Operands, present
+from jax_mla._transforms import Axes, MeshAxes, Operands, ShardOperation, distribute, present
 from jax_mla._xla import cache as xla
 from jax_mla._xla.rows import join_parts
 
@@ -146,16 +147,34 @@ def _write(operands: Operands, kv_format: Format) -> jax.Array:
     def parts(x: Operands) -> list[jax.Array]:
         return [x[name] for name in ("nope", "rope") if name in x]
 
+    def on_shard(operands: Operands, mesh_axes: MeshAxes) -> tuple[jax.Array]:
+        if "pages" in mesh_axes:
+            slots = PageShard.along(mesh_axes["pages"]).own_slots(operands["slots"], operands["cache"])
+            operands = operands | {"slots": slots}
+        written = with_kernel_where_possible(
+            cuda.can_write(kv_format, parts(operands)),
+            lambda x: cuda.write_rows(x["cache"], kv_format, parts(x), x["slots"], x.get("scale")),
+            lambda x: xla.write_rows(
+                x["cache"], kv_format, join_parts(x["nope"], x.get("rope")), x["slots"], x.get("scale")
+            ),
+            operands,
+        )
+        return (written,)
+
     if operands["cache"].size == 0:
         return operands["cache"]
-    return with_kernel_where_possible(
-        cuda.can_write(kv_format, parts(operands)),
-        lambda x: cuda.write_rows(x["cache"], kv_format, parts(x), x["slots"], x.get("scale")),
-        lambda x: xla.write_rows(
-            x["cache"], kv_format, join_parts(x["nope"], x.get("rope")), x["slots"], x.get("scale")
-        ),
-        operands,
-    )
+    return _on_each_shard(on_shard, operands, kv_format, "pages _ _ _")
+
+
+def _on_each_shard(
+    operation: ShardOperation, operands: Operands, kv_format: Format, result_axes: str
+) -> jax.Array:
+    """XLA divides plain rows well by itself, which keeps them differentiable."""
+    if not kv_format.is_quantised or operands["cache"].shape[2] > 1:
+        return operation(operands, {})[0]
+    operand_axes = {"cache": "pages _ _ _", "nope": "_ _ _", "rope": "_ _ _", "slots": "_", "scale": "_"}
+    axes = Axes(operand_axes, (result_axes,), summed=frozenset({"pages"}), anchored=frozenset({"pages"}))
+    return distribute(operation, axes, (result_axes, kv_format))(operands)[0]
 
 
 def gather_cache(
@@ -213,9 +232,19 @@ def _gather(operands: Operands, kv_format: Format, tokens: int) -> jax.Array:
         rows = jnp.where(slot >= 0, rows, jnp.where(slot == xla.NO_SLOT, 0, jnp.nan).astype(rows.dtype))
         return rows[:, 0] if kv_heads == 1 else rows
 
-    return with_kernel_where_possible(
-        tokens > 0 and cuda.can_convert(kv_format, kv_heads, [dim]),
-        lambda x: cuda.read_rows(x["cache"], kv_format, dim, x["slots"], x.get("scale")),
-        portable,
-        present(cache=cache, slots=slots, scale=operands.get("scale")),
+    def on_shard(operands: Operands, mesh_axes: MeshAxes) -> tuple[jax.Array]:
+        if "pages" in mesh_axes:
+            # The other shards' rows read as zeros, and the results add up.
+            own = PageShard.along(mesh_axes["pages"]).own_slots(operands["slots"], operands["cache"])
+            operands = operands | {"slots": jnp.minimum(own, operands["slots"])}
+        rows = with_kernel_where_possible(
+            tokens > 0 and cuda.can_convert(kv_format, kv_heads, [dim]),
+            lambda x: cuda.read_rows(x["cache"], kv_format, dim, x["slots"], x.get("scale")),
+            portable,
+            operands,
+        )
+        return (rows,)
+
+    return _on_each_shard(
+        on_shard, present(cache=cache, slots=slots, scale=operands.get("scale")), kv_format, "_ _"
     )

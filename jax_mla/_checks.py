@@ -12,6 +12,8 @@ from jax.typing import ArrayLike
 from jax_mla._formats import E4M3, FP8, Format
 
 INT32_MAX = 2**31 - 1
+MAX_KEYS = 2**30
+MAX_TOPK = 2**28
 
 Split = ArrayLike | tuple[ArrayLike, ArrayLike]
 """An array, or its `(nope, rope)` parts."""
@@ -27,6 +29,11 @@ def expect_shape(name: str, array: jax.Array, axes: str, **sizes: int) -> None:
     ):
         wanted = ", ".join(f"{a}={sizes[a]}" if a in sizes else a for a in labels)
         raise ValueError(f"{name} has shape {array.shape}; expected [{wanted}].")
+
+
+def expect_scalar(name: str, array: jax.Array) -> None:
+    if array.shape not in ((), (1,)):
+        raise ValueError(f"{name} has shape {array.shape}; expected a scalar or [1].")
 
 
 def _host_or_device_array(name: str, value: Any) -> Any:
@@ -94,8 +101,7 @@ def scalar_array(name: str, value: Any) -> jax.Array | None:
     if value is None:
         return None
     value = _host_or_device_array(name, value)
-    if value.shape not in ((), (1,)):
-        raise ValueError(f"{name} has shape {value.shape}; expected a scalar or [1].")
+    expect_scalar(name, value)
     return jnp.asarray(value).astype(jnp.float32).reshape(1)
 
 
@@ -125,6 +131,64 @@ def split_array(
     if rope.dtype != nope.dtype:
         raise TypeError(f"{name}'s parts have dtypes {nope.dtype} and {rope.dtype}; expected the same.")
     return nope, rope if rope.shape[-1] else None
+
+
+def without_head_axis(name: str, array: jax.Array, axes: str, **sizes: int) -> jax.Array:
+    """Takes an array with the two `axes`, which may have one kv head between them."""
+    first, last = axes.split()
+    expect_shape(name, array, axes if array.ndim == 2 else f"{first} kv_heads {last}", kv_heads=1, **sizes)
+    return array if array.ndim == 2 else array[:, 0]
+
+
+def latent_queries(q: Split, axes: str, fp8: bool) -> tuple[dict[str, jax.Array], int]:
+    """Returns the operands `q` and any `q_rope`, and their joint dim."""
+    nope, rope = split_array("q", q, axes, fp8)
+    expect_at_most("The number of queries times heads", math.prod(nope.shape[:-1]), INT32_MAX)
+    parts = {"q": nope} if rope is None else {"q": nope, "q_rope": rope}
+    return parts, sum(part.shape[-1] for part in parts.values())
+
+
+def value_dim(name: str, value: int, dim: int) -> int:
+    if static_int(name, value, minimum=1) > dim:
+        raise ValueError(f"{name} is {value}; expected at most q's dim of {dim}.")
+    return int(value)
+
+
+def boundaries(name: str, value: Any) -> jax.Array:
+    array = index_array(name, value, "batch+1")
+    if len(array) == 0:
+        raise ValueError(f"{name} is empty; expected one more entry than there are sequences.")
+    return array
+
+
+def own_pages(batch: int) -> jax.Array:
+    """The block table of a contiguous cache."""
+    return jnp.arange(batch, dtype=jnp.int32)[:, None]
+
+
+def block_table(
+    name: str, cache: jax.Array, table: Any, lengths: Any, batch: int, always: bool
+) -> dict[str, jax.Array]:
+    """The operands `lengths` and `table`. Unless `always`, a cache of one page a request gets no table."""
+    pages, page_size, _, _ = cache.shape
+    operands = {}
+    if table is not None:
+        operands["table"] = index_array("block_table", table, "batch max_pages", batch=batch)
+    elif pages < batch:
+        raise ValueError(
+            f"{name} has {pages} pages; with block_table=None, expected one per request ({batch})."
+        )
+    elif pages > batch or always:
+        operands["table"] = own_pages(batch)
+    max_pages = operands["table"].shape[1] if operands else 1
+    expect_at_most("max_pages * page_size", max_pages * page_size, MAX_KEYS)
+    return operands | {"lengths": index_array("cache_seqlens", lengths, "batch", batch=batch)}
+
+
+def expect_none(missing: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} is given without {missing}; pass both, or neither.")
 
 
 def expect_compatible_dtypes(**arrays: jax.Array) -> None:

@@ -1,4 +1,4 @@
-"""Attention over latent rows: decode against a paged cache, and sparse prefill."""
+"""Attention over latent rows: decode against a paged cache, dense or sparse."""
 
 from typing import Any
 
@@ -7,15 +7,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_mla import _checks as checks
-from jax_mla._backend import Implementation
+from jax_mla._backend import Implementation, choose_backend
+from jax_mla._cuda import decode as cuda
 from jax_mla._formats import E4M3, Format, format_of
-from jax_mla._latent_op import attend, own_pages
+from jax_mla._latent_op import attend
 from jax_mla._masks import MaskRule, Owners
 from jax_mla._settings import DecodeSettings
-from jax_mla._transforms import Operands, present
-
-_MAX_KEYS = 2**30
-_MAX_TOPK = 2**28
+from jax_mla._transforms import Operands, present, replicated
 
 
 def flash_mla_with_kvcache(
@@ -40,11 +38,13 @@ def flash_mla_with_kvcache(
     descale_k: ArrayLike | None = None,
     kv_format: str | None = None,
     extra_kv_format: str | None = None,
+    enable_batch_invariant: bool = False,
     cu_seqlens_q: ArrayLike | None = None,
     cache_starts: ArrayLike | None = None,
     window: int | None = None,
     chunk: int | None = None,
     tree_mask: ArrayLike | None = None,
+    shared_prefix_len: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Attends to cached latent rows: all of each request's, or with `indices`, chosen ones.
@@ -68,30 +68,35 @@ def flash_mla_with_kvcache(
       topk_length, extra_topk_length: `[batch]`. Only that many leading indices count.
       descale_q, descale_k: The scale of an FP8 `q`, and of an `"fp8"` cache. Positive; 1 by default.
       kv_format, extra_kv_format: Needed where two formats fit a cache.
+      enable_batch_invariant: A request gets the same bits whatever else is in the batch, for equal `q_len`,
+        heads and sharding. Ignores the plan and `shared_prefix_len`, and takes more scratch.
       cu_seqlens_q: `[batch + 1]` boundaries of ragged queries. `q`, `indices`, `tree_mask` and both results
         then have one axis `tokens` for `batch` and `q_len`, and `topk_length` is `[tokens]`.
       cache_starts: `[batch]`. Keys before this position are skipped.
       window: Static. Keep keys less than this far away, on either side.
       chunk: Static. Keep keys with the same `position // chunk`.
       tree_mask: bool `[batch, q_len, q_len]` over the last `q_len` keys. All earlier keys are visible.
-      implementation: `"cuda"`, `"xla"`, or None for the kernels where they can run. In dense decode, the five
-        arguments above need the portable path.
+      shared_prefix_len: A traced scalar. All requests start with this many keys on the same pages, which are
+        then read once. Ignored with a window, a chunk or starts.
+      implementation: `"cuda"`, `"xla"`, or None for the kernels where they can run.
 
     Returns:
       `out [batch, q_len, heads, head_dim_v]`, in bf16 for an FP8 `q`, and f32 `lse [batch, heads, q_len]`,
       which excludes the sink. A query without keys has zeros and `+inf`.
     """
     ragged = cu_seqlens_q is not None
-    operands, dim = _queries(q, "tokens heads dim" if ragged else "batch q_len heads dim")
+    operands, dim = checks.latent_queries(
+        q, "tokens heads dim" if ragged else "batch q_len heads dim", fp8=True
+    )
     leading = dict(zip(["tokens"] if ragged else ["batch", "q_len"], operands["q"].shape, strict=False))
     batch, heads = len(operands["q"]), operands["q"].shape[-2]
     if ragged:
         operands = {name: part[:, None] for name, part in operands.items()}
-        operands["cu_q"] = checks.index_array("cu_seqlens_q", cu_seqlens_q, "batch+1")
+        operands["cu_q"] = checks.boundaries("cu_seqlens_q", cu_seqlens_q)
         batch = len(operands["cu_q"]) - 1
-        if batch < 0:
-            raise ValueError("cu_seqlens_q is empty; expected one more entry than there are requests.")
     causal = checks.static_flag("causal", causal)
+    rule = MaskRule.from_arguments(causal, window, chunk)
+    invariant = checks.static_flag("enable_batch_invariant", enable_batch_invariant)
     operands["cache"], found = _cache(
         "k_cache", k_cache, kv_format, operands["q"], dim, sparse=indices is not None
     )
@@ -104,15 +109,22 @@ def flash_mla_with_kvcache(
     extra = {"extra_k_cache": extra_k_cache, "extra_indices_in_kvcache": extra_indices_in_kvcache}
     extra_options = {"extra_topk_length": extra_topk_length, "extra_kv_format": extra_kv_format}
     if indices is None:
-        _expect_none("indices", topk_length=topk_length, **extra, **extra_options)
-        operands |= _block_table(block_table, cache_seqlens, operands["cache"], batch)
+        checks.expect_none("indices", topk_length=topk_length, **extra, **extra_options)
+        operands |= checks.block_table(
+            "k_cache", operands["cache"], block_table, cache_seqlens, batch, always=ragged
+        )
         if cache_starts is not None:
             operands["starts"] = checks.index_array("cache_starts", cache_starts, "batch", batch=batch)
         if tree_mask is not None:
             axes = "tokens max_q_len" if ragged else "batch q_len q_len"
             tree = checks.bool_array("tree_mask", tree_mask, axes, **leading)
             operands["tree"] = tree[:, None] if ragged else tree
-        if tile_scheduler_metadata is not None and num_splits is not None:
+        if shared_prefix_len is not None:
+            prefix = checks.index_array("shared_prefix_len", shared_prefix_len)
+            checks.expect_scalar("shared_prefix_len", prefix)
+            if "table" in operands and not (invariant or rule.is_local or "starts" in operands):
+                operands["prefix"] = prefix.reshape(1)
+        if tile_scheduler_metadata is not None and num_splits is not None and not ragged:
             operands["cuts"] = checks.index_array(
                 "tile_scheduler_metadata", tile_scheduler_metadata, "cuts pair"
             )
@@ -121,12 +133,12 @@ def flash_mla_with_kvcache(
         raise ValueError("causal is True, but indices already says which keys count. Pass causal=False.")
     else:
         masks = {"window": window, "chunk": chunk, "cache_starts": cache_starts, "tree_mask": tree_mask}
-        for name, mask in masks.items():
+        for name, mask in (masks | {"shared_prefix_len": shared_prefix_len}).items():
             if mask is not None:
                 raise ValueError(f"{name} is given, but indices already says which keys count. Leave it out.")
         operands |= _slot_list("", "indices", indices, topk_length, leading)
         if extra_k_cache is None:
-            _expect_none("extra_k_cache", **extra, **extra_options)
+            checks.expect_none("extra_k_cache", **extra, **extra_options)
         else:
             operands["extra_cache"], found = _cache(
                 "extra_k_cache", extra_k_cache, extra_kv_format, operands["q"], dim, sparse=True
@@ -144,72 +156,13 @@ def flash_mla_with_kvcache(
         descale_k=checks.cache_scale("descale_k", descale_k, *formats),
     )
     scale = checks.static_scale("softmax_scale", softmax_scale, dim)
-    rule = MaskRule.from_arguments(causal, window, chunk)
-    settings = DecodeSettings(dim, _value_dim("head_dim_v", head_dim_v, dim), scale, rule, tuple(formats))
-    out, lse = attend(operands, settings, implementation)
-    return (out[:, 0], lse[..., 0]) if ragged else (out, lse)
-
-
-def flash_mla_sparse_fwd(
-    q: checks.Split,
-    kv: ArrayLike,
-    indices: ArrayLike,
-    sm_scale: float,
-    d_v: int = 512,
-    attn_sink: ArrayLike | None = None,
-    topk_length: ArrayLike | None = None,
-    *,
-    implementation: Implementation | None = None,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Sparse prefill: each query attends to its own choice of latent rows. Not differentiable.
-
-    Args:
-      q: `[q_len, heads, dim]`, or a pair `(nope, rope)`.
-      kv: `[kv_len, 1, dim]`. The value is a row's first `d_v` columns.
-      indices: `[q_len, 1, topk]` rows of `kv`. One outside it is skipped; a repeated one counts each time.
-      sm_scale: The softmax scale; static.
-      d_v: Width of the values.
-      attn_sink: `[heads]`. Scales the output by `1 / (1 + exp(sink - lse))`.
-      topk_length: `[q_len]`. Only that many leading indices count.
-      implementation: `"cuda"`, `"xla"`, or None for the kernels where they can run.
-
-    Returns:
-      `out [q_len, heads, d_v]`, and f32 `max_logits` and `lse`, `[q_len, heads]`, in natural units.
-      A query without keys has zeros, `-inf` and `+inf`.
-    """
-    parts, dim = _queries(q, "q_len heads dim")
-    q_len, heads, _ = parts["q"].shape
-    operands = {name: part[:, None] for name, part in parts.items()}
-    rows = checks.float_array("kv", kv, "kv_len kv_heads dim", kv_heads=1, dim=dim)
-    operands["cache"], found = _cache("kv", rows[:, None], None, operands["q"], dim, sparse=True)
-    operands |= _slot_list("", "indices", indices, topk_length, {"q_len": q_len, "kv_heads": 1})
-    operands |= present(sink=checks.sink_array(attn_sink, heads))
-    scale = checks.static_scale("sm_scale", sm_scale, dim)
-    rule = MaskRule.from_arguments(causal=False, window=None, chunk=None)
-    settings = DecodeSettings(dim, _value_dim("d_v", d_v, dim), scale, rule, (found,), wants_max_logits=True)
-    out, lse, max_logits = attend(operands, settings, implementation)
-    return out[:, 0], max_logits[..., 0], lse[..., 0]
-
-
-def _expect_none(missing: str, **arguments: Any) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise ValueError(f"{name} is given without {missing}; pass both, or neither.")
-
-
-def _queries(q: checks.Split, axes: str) -> tuple[Operands, int]:
-    nope, rope = checks.split_array("q", q, axes, True)
-    checks.expect_at_most(
-        "The number of queries times heads", nope.size // max(nope.shape[-1], 1), checks.INT32_MAX
+    dim_v = checks.value_dim("head_dim_v", head_dim_v, dim)
+    settings = DecodeSettings(dim, dim_v, scale, rule, tuple(formats), batch_invariant=invariant)
+    backend = choose_backend(
+        implementation, lambda: cuda.why_unsupported(operands, settings), needs_hopper=False
     )
-    parts = present(q=nope, q_rope=rope)
-    return parts, sum(part.shape[-1] for part in parts.values())
-
-
-def _value_dim(name: str, value: int, dim: int) -> int:
-    if checks.static_int(name, value, minimum=1) > dim:
-        raise ValueError(f"{name} is {value}; expected at most q's dim of {dim}.")
-    return int(value)
+    out, lse = attend(operands, settings, backend)
+    return (out[:, 0], lse[..., 0]) if ragged else (out, lse)
 
 
 def _cache(
@@ -229,33 +182,12 @@ def _cache(
     return cache, found
 
 
-def _block_table(
-    block_table: ArrayLike | None, cache_seqlens: ArrayLike | None, cache: jax.Array, batch: int
-) -> Operands:
-    pages, page_size, _, _ = cache.shape
-    table = None
-    if block_table is not None:
-        table = checks.index_array("block_table", block_table, "batch max_pages", batch=batch)
-    elif pages < batch:
-        raise ValueError(
-            f"k_cache has {pages} pages; with block_table=None, expected one per request ({batch})."
-        )
-    elif pages > batch:
-        table = own_pages(batch)
-    checks.expect_at_most(
-        "max_pages * page_size", (1 if table is None else table.shape[1]) * page_size, _MAX_KEYS
-    )
-    return present(
-        table=table, lengths=checks.index_array("cache_seqlens", cache_seqlens, "batch", batch=batch)
-    )
-
-
 def _slot_list(
     prefix: str, name: str, indices: ArrayLike | None, lengths: ArrayLike | None, leading: dict[str, int]
 ) -> Operands:
     """`leading` has the names and sizes of the one or two axes before `topk`."""
     slots = checks.index_array(name, indices, " ".join([*leading, "topk"]), **leading)
-    checks.expect_at_most("topk", slots.shape[-1], _MAX_TOPK)
+    checks.expect_at_most("topk", slots.shape[-1], checks.MAX_TOPK)
     operands = {f"{prefix}indices": slots[:, None] if len(leading) == 1 else slots}
     if lengths is not None:
         operands[f"{prefix}lengths"] = checks.index_array(
@@ -266,7 +198,7 @@ def _slot_list(
 
 @jax.jit
 def _own_lengths(boundaries: jax.Array, lengths: jax.Array) -> jax.Array:
-    owners = Owners.from_boundaries(boundaries, len(lengths))
+    owners = Owners.from_boundaries(replicated(boundaries), len(lengths))
     return jnp.where(owners.invalid, -1, jnp.where(owners.queries > 0, lengths, 0))
 
 

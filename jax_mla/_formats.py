@@ -65,12 +65,10 @@ class PackedFormat(Format):
             jax.lax.collapse(codes, -2),
             _saturate(rows[..., self.coded :], jnp.bfloat16).view(jnp.uint8),
         )
-        parts = (
-            [codes, tail, scales, jnp.zeros_like(scales[..., :1])]
-            if self.trailer_bytes
-            else [codes, scales, tail]
-        )
-        return jnp.concatenate(parts, axis=-1)
+        if not self.trailer_bytes:
+            return jnp.concatenate([codes, scales, tail], axis=-1)
+        spare = jnp.zeros_like(scales[..., : self.trailer_bytes - scales.shape[-1]])
+        return jnp.concatenate([codes, tail, scales, spare], axis=-1)
 
     def decode(self, rows: jax.Array, scale: jax.Array | None) -> jax.Array:
         rows = rows.view(jnp.uint8)
@@ -78,7 +76,10 @@ class PackedFormat(Format):
         code_bytes = self.coded // 2 if self.scale_type == "e4m3" else self.coded
         codes, rest = rows[..., :code_bytes], rows[..., code_bytes:]
         if self.trailer_bytes:
-            tail, scales = rest[..., :tail_bytes], rest[..., tail_bytes : tail_bytes + groups]
+            tail, scales = (
+                rest[..., :tail_bytes],
+                rest[..., tail_bytes:][..., : groups * (4 if self.scale_type == "f32" else 1)],
+            )
         else:
             scales, tail = jnp.split(rest, [rest.shape[-1] - tail_bytes], axis=-1)
 
@@ -120,6 +121,17 @@ FORMATS = {
         ),
         PackedFormat("v41", jnp.uint8, 5, dim=512, row_bytes=528, coded=512, group=32, scale_type="e8m0"),
         PackedFormat("v41_fp4", jnp.uint8, 6, dim=512, row_bytes=288, coded=512, group=16, scale_type="e4m3"),
+        PackedFormat(
+            "index_fp8",
+            jnp.uint8,
+            7,
+            dim=128,
+            row_bytes=132,
+            coded=128,
+            group=128,
+            scale_type="f32",
+            trailer_bytes=4,
+        ),
     )
 }
 
@@ -172,9 +184,11 @@ def named_format(name: str, value: Any) -> Format:
 
 def format_of(name: str, cache: jax.Array, dim: int | None, kv_format: str | None) -> Format:
     """The format of the cache argument `name`, whose values are `dim` wide if that is known."""
-    option = name.replace("k_cache", "kv_format")
+    option = "extra_kv_format" if name.startswith("extra") else "kv_format"
     _, _, kv_heads, row = cache.shape
     given = None if kv_format is None else named_format(option, kv_format)
+
+    packed_rows = [f.row_bytes for f in FORMATS.values() if isinstance(f, PackedFormat)]
 
     def fits(candidate: Format) -> bool:
         if isinstance(candidate, PackedFormat):
@@ -185,7 +199,7 @@ def format_of(name: str, cache: jax.Array, dim: int | None, kv_format: str | Non
             )
         if candidate is FP8:
             # Plain integers are taken for FP8 only on request, and so is a width that only packed rows have.
-            is_likely = cache.dtype == E4M3 and (dim is not None or row not in (528, 584, 656))
+            is_likely = cache.dtype == E4M3 and (dim is not None or row % 32 == 0 or row not in packed_rows)
             return cache.dtype in _BYTE_DTYPES and dim in (None, row) and (is_likely or given is FP8)
         return cache.dtype == candidate.dtype and row >= (dim or 0)
 

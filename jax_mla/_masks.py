@@ -46,6 +46,14 @@ class MaskRule(NamedTuple):
         return jnp.maximum(begin, first), jnp.minimum(end, first + self.chunk)
 
 
+NO_MASK = MaskRule(_UNBOUNDED, _UNBOUNDED, 0)
+
+
+def query_shard(operands: dict[str, jax.Array], tokens_q: int) -> tuple[Any, Any]:
+    """The index of the first query that these operands hold, and the number on all shards."""
+    return (operands["q_shard"][0], operands["q_shard"][1]) if "q_shard" in operands else (0, tokens_q)
+
+
 class Span(NamedTuple):
     """Consecutive tokens of each sequence, `[batch, sequences]`."""
 
@@ -65,7 +73,7 @@ class Sequences(NamedTuple):
     invalid: jax.Array
 
     @classmethod
-    def from_boundaries(cls, cu_q: jax.Array, cu_kv: jax.Array, tokens_q: int, tokens_kv: int) -> "Sequences":
+    def from_boundaries(cls, cu_q: jax.Array, cu_kv: jax.Array, tokens_q: Any, tokens_kv: int) -> "Sequences":
         """Spans ascend and lie within the tokens. A sequence that had to be moved for that is invalid."""
         given = jnp.stack([cu_q, cu_kv])
         bounds = jax.lax.cummax(jnp.stack([cu_q.clip(0, tokens_q), cu_kv.clip(0, tokens_kv)]), axis=2)
@@ -75,6 +83,22 @@ class Sequences(NamedTuple):
         k_length = jnp.where(invalid, 0, k_length)
         queries = Span(q_start, q_length, k_length - q_length)
         return cls(queries, Span(k_start, k_length, jnp.zeros_like(k_start)), invalid)
+
+    @classmethod
+    def of(cls, operands: dict[str, jax.Array], tokens_q: int, tokens_kv: int) -> "Sequences":
+        """Those of a prefill call, or their parts on a shard of its queries."""
+        first, all_queries = query_shard(operands, tokens_q)
+        if "cu_q" in operands:
+            cu_q, cu_kv = operands["cu_q"], operands["cu_kv"]
+        else:
+            ends = jax.lax.broadcasted_iota(jnp.int32, (len(operands["q"]), 2), 1)
+            cu_q, cu_kv = ends * all_queries, ends * tokens_kv
+        queries, keys, invalid = cls.from_boundaries(cu_q, cu_kv, all_queries, tokens_kv)
+        if "q_shard" in operands:
+            start, length, position = queries.without_first(first - queries.start)
+            start = (start - first).clip(0, tokens_q)
+            queries = Span(start, jnp.minimum(length, tokens_q - start), position)
+        return cls(queries, keys, invalid)
 
     def trimmed(self, rule: MaskRule) -> "Sequences":
         """Without the queries that see no key and the keys that no query sees, all of which come first."""
@@ -116,13 +140,14 @@ class Tags(NamedTuple):
     def given_or_default(
         cls, operands: dict[str, jax.Array], tokens_q: int, tokens_kv: int
     ) -> tuple["Tags", "Tags"]:
-        def side(prefix: str, tokens: int) -> Tags:
+        def side(prefix: str, tokens: int, first_position: Any) -> Tags:
             index = jax.lax.broadcasted_iota(jnp.int32, (len(operands["q"]), tokens), 1)
-            position = operands.get(f"{prefix}_positions", index + tokens_kv - tokens)
+            position = operands.get(f"{prefix}_positions", index + first_position)
             segment = operands.get(f"{prefix}_segments", jnp.zeros_like(index))
             return cls(segment, position.clip(-MAX_POSITION, MAX_POSITION))
 
-        return side("q", tokens_q), side("kv", tokens_kv)
+        first, all_queries = query_shard(operands, tokens_q)
+        return side("q", tokens_q, tokens_kv - all_queries + first), side("kv", tokens_kv, 0)
 
 
 def pair_mask(own: Tags, other: Tags, rule: MaskRule) -> jax.Array:

@@ -51,23 +51,37 @@ def merge_attn_states(
     return _merge(out_parts, lse_parts, checks.sink_array(attn_sink, shape[-2]), heads_first)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+def merge_decoded(
+    parts: Sequence[Sequence[jax.Array]], sink: jax.Array | None, mesh_axes: tuple[str, ...] = ()
+) -> tuple[jax.Array, jax.Array]:
+    """Takes and returns `(out, lse)` as decode gives them. Devices along `mesh_axes` have more parts."""
+    out, lse = _merge([part[0] for part in parts], [part[1] for part in parts], sink, True, mesh_axes)
+    return out, jnp.where(lse == -jnp.inf, jnp.inf, lse)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
 def _merge(
-    outs: list[jax.Array], lses: list[jax.Array], sink: jax.Array | None, heads_first: bool
+    outs: list[jax.Array],
+    lses: list[jax.Array],
+    sink: jax.Array | None,
+    heads_first: bool,
+    mesh_axes: tuple[str, ...] = (),
 ) -> tuple[jax.Array, jax.Array]:
     dtype = accumulator_dtype(*outs, *lses)
     lses = [(lse.swapaxes(-1, -2) if heads_first else lse).astype(dtype) for lse in lses]
     lses = [jnp.where(jnp.isinf(lse), -jnp.inf, lse) for lse in lses]
-    largest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, lses))
-    empty = largest == -jnp.inf
-    weights = [jnp.exp(lse - jnp.where(empty, 0, largest)) for lse in lses]
-    total = jnp.where(empty, 1, sum(weights))
-    lse = jnp.where(empty, -jnp.inf, largest + jnp.log(total))
-    factor = (1 if sink is None else sink_factor(lse, sink)) / total
+    largest = jax.lax.pmax(jax.lax.stop_gradient(functools.reduce(jnp.maximum, lses)), mesh_axes)
+    largest = jnp.where(jnp.isfinite(largest), largest, 0)
+    weights = [jnp.exp(lse - largest) for lse in lses]
     # An empty part's output may hold anything.
     out = sum(
-        (weight * factor)[..., None] * jnp.where(jnp.isinf(part_lse)[..., None], 0, part).astype(dtype)
+        weight[..., None] * jnp.where(jnp.isinf(part_lse)[..., None], 0, part).astype(dtype)
         for weight, part_lse, part in zip(weights, lses, outs, strict=True)
     )
+    out, total = jax.lax.psum((out, sum(weights)), mesh_axes)
+    empty = total == 0
+    total = jnp.where(empty, 1, total)
+    lse = jnp.where(empty, -jnp.inf, largest + jnp.log(total))
+    out *= ((1 if sink is None else sink_factor(lse, sink)) / total)[..., None]
     lse = lse.swapaxes(-1, -2) if heads_first else lse
     return jnp.asarray(out, jnp.result_type(*outs)), lse.astype(jnp.float32)

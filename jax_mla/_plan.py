@@ -45,8 +45,8 @@ def get_mla_metadata(
     rows = checks.static_int("num_q_tokens_per_head_k", num_q_tokens_per_head_k, minimum=0)
     kv_heads = checks.static_int("num_heads_k", num_heads_k, minimum=1)
     checks.expect_at_most("batch * q_len * heads", lengths.size * rows * kv_heads, checks.INT32_MAX)
-    if topk is not None or extension.why_unavailable():
-        # Only the dense kernels read a plan.
+    if topk is not None or extension.why_unavailable() or extension.why_not_hopper():
+        # Only Hopper's dense kernels read a plan.
         return jnp.zeros((0, 2), jnp.int32), jnp.zeros(0, jnp.int32)
     return _plan(lengths, rows, kv_heads)
 
@@ -65,4 +65,6 @@ def _plan(lengths: jax.Array, rows: int, kv_heads: int) -> tuple[jax.Array, ...]
         )
 
     operation = on_backend("by_platform" if lengths.size and rows else "xla", on_device, no_plan)
-    return distribute(operation, _PLAN_AXES, (rows, kv_heads))({"lengths": lengths})
+    return distribute(lambda operands, _: operation(operands), _PLAN_AXES, (rows, kv_heads))(
+        {"lengths": lengths}
+    )

@@ -232,10 +232,8 @@ def _attend_varlen(
     if dropout_p != 0:
         raise ValueError(f"dropout_p is {dropout_p}; dropout is not supported, so expected 0.")
     operands, views = inputs
-    cu_q = checks.index_array("cu_seqlens_qo", boundaries[0], "boundaries")
+    cu_q = checks.boundaries("cu_seqlens_qo", boundaries[0])
     cu_kv = checks.index_array("cu_seqlens_kv", boundaries[1], "boundaries", boundaries=len(cu_q))
-    if len(cu_q) == 0:
-        raise ValueError("cu_seqlens_qo is empty; expected one more entry than there are sequences.")
     batched = {name: array[None] for name, array in (operands | {"cu_q": cu_q, "cu_kv": cu_kv}).items()}
     out, lse = _attend((batched, views), *arguments, wants_max_logits=False, attends_itself=False, **options)
     return out[0], lse[0]

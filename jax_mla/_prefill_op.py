@@ -1,31 +1,31 @@
 """Dense prefill as one differentiable operation, on arrays `[batch, tokens, heads, columns]`."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
 from jax_mla._backend import Backend, on_backend, require_platform
+from jax_mla._backward import fold_cotangents, named_for_remat
 from jax_mla._cuda import prefill as cuda
 from jax_mla._settings import PrefillSettings
 from jax_mla._transforms import (
     Axes,
+    MeshAxes,
     Operands,
     Operation,
     distribute,
-    explicit_sharding,
     fold_vmap,
     may_be_sharded,
+    present,
     refuse_derivatives,
+    sharded_like,
     vary_together,
 )
 from jax_mla._xla import prefill as xla
-from jax_mla._xla.softmax import sink_factor
-
-CHECKPOINT_NAME = "jax_mla"
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -40,19 +40,19 @@ def prefill(operands: Operands, settings: PrefillSettings, backend: Backend) -> 
 def _run(
     on_cuda: Any, on_xla: Any, axes: Axes, operands: Operands, settings: PrefillSettings, backend: Backend
 ) -> tuple[jax.Array, ...]:
+    if settings.q.operand == "qkv" and may_be_sharded(operands):
+        # The queries may stay divided, and the keys may not.
+        operands = operands | {"kv": operands["qkv"]}
+        k, v = (view._replace(operand="kv") for view in (settings.k, settings.v))
+        settings = dataclasses.replace(settings, k=k, v=v)
     kernel: Operation = fold_vmap(functools.partial(on_cuda, settings=settings), axes)
     on_platform = on_backend(backend, kernel, functools.partial(on_xla, settings=settings))
-    tokens_q, tokens_kv = settings.q.tokens(operands), settings.k.tokens(operands)
-    by_position = settings.rule.is_local or settings.rule.after == 0
-    if may_be_sharded(operands) and by_position and not operands.keys() & {"cu_q", "q_positions"}:
-        operands = operands | {"q_index": jnp.arange(tokens_kv - tokens_q, tokens_kv, dtype=jnp.int32)}
+    tokens = settings.q.tokens(operands)
 
-    def on_shard(operands: Operands) -> tuple[jax.Array, ...]:
-        operands = dict(operands)
-        index = operands.pop("q_index", None)
-        # Positions cost the kernels a little time, so only a part of the queries is told where it lies.
-        if index is not None and len(index) < tokens_q:
-            operands["q_positions"] = jnp.broadcast_to(index, operands["q"].shape[:2])
+    def on_shard(operands: Operands, mesh_axes: MeshAxes) -> tuple[jax.Array, ...]:
+        if (own := settings.q.tokens(operands)) < tokens:
+            first = jax.lax.axis_index(mesh_axes["queries"]) * own
+            operands = operands | {"q_shard": jnp.array([first, tokens], jnp.int32)}
         return on_platform(operands)
 
     message = "jax_mla's prefill has only first derivatives, in reverse mode."
@@ -61,23 +61,21 @@ def _run(
 
 def _axes(operands: Operands, settings: PrefillSettings, results_like: Sequence[str]) -> Axes:
     """Each result has the axes of one of the operands."""
-    # Boundaries count tokens from the start of the whole array.
-    queries = "_" if "cu_q" in operands else "queries"
 
     def of_keys(operand: str) -> str:
         is_shared = operand in operands and operands[operand].shape[2] == 1
         return "batch _ _ _" if is_shared else "batch _ heads _"
 
     axes = {
-        **dict.fromkeys(("q", "qkv", "q_rope"), f"batch {queries} heads _"),
+        **dict.fromkeys(("q", "qkv", "q_rope"), "batch queries heads _"),
         **dict.fromkeys(("k", "kv"), of_keys(settings.k.operand)),
         "k_rope": of_keys("k_rope"),
         "v": of_keys(settings.k.operand),
-        "d_out": f"batch {queries} heads _",
-        **dict.fromkeys(("lse", "delta"), f"batch {queries} heads"),
+        "d_out": "batch queries heads _",
+        **dict.fromkeys(("lse", "delta"), "batch queries heads"),
         **dict.fromkeys(("q_segments", "q_positions"), "batch queries"),
         **dict.fromkeys(("cu_q", "cu_kv", "kv_segments", "kv_positions"), "batch _"),
-        "q_index": "queries",
+        "q_shard": "_",
         "sink": "heads",
     }
     return Axes(axes, tuple(axes[name] for name in results_like), summed=frozenset({"queries", "heads"}))
@@ -100,9 +98,7 @@ def _attend(operands: Operands, settings: PrefillSettings, backend: Backend) -> 
 
 
 def _attend_forward(operands: Operands, settings: PrefillSettings, backend: Backend) -> tuple[Any, Any]:
-    results = tuple(
-        checkpoint_name(result, CHECKPOINT_NAME) for result in _attend(operands, settings, backend)
-    )
+    results = named_for_remat(_attend(operands, settings, backend))
     return results, (operands, *results[:2])
 
 
@@ -115,16 +111,8 @@ def _attend_backward(
     if _is_empty(operands, settings):
         return (gradients,)
 
-    # With dP = d_out . v, a logit's gradient is P * (dP - delta). A sink scales d_out, and the share of
-    # attention that it takes depends on lse. So the back ends need to know of neither.
-    has_keys = lse != -jnp.inf
-    delta = jnp.where(has_keys, (d_out.astype(lse.dtype) * out.astype(lse.dtype)).sum(axis=-1), 0)
-    if "sink" in operands:
-        kept = sink_factor(lse, operands["sink"])
-        gradients["sink"] = (delta * (kept - 1)).sum(axis=(0, 1))
-        d_out, delta = (d_out * kept[..., None]).astype(d_out.dtype), delta * kept
-    rows = {"d_out": d_out, "lse": lse, "delta": jnp.where(has_keys, delta - d_lse, 0)}
-
+    rows, d_sink = fold_cotangents(out, lse, d_out, d_lse, operands.get("sink"))
+    gradients |= present(sink=d_sink)
     names = [name for name in ("q", "q_rope", "k", "k_rope", "v") if name in operands or "rope" not in name]
     inputs = {name: array for name, array in operands.items() if name != "sink"} | rows
     axes = _axes(operands, settings, [name.removesuffix("_rope") for name in names])
@@ -132,16 +120,16 @@ def _attend_backward(
 
     views = {"q": settings.q, "k": settings.k, "v": settings.v}
     for operand in sorted({view.operand for view in views.values()}):
-        gradients[operand] = jnp.concatenate(
-            [parts.pop(n) for n, view in views.items() if view.operand == operand], -1
-        )
+        own = [
+            sharded_like(parts.pop(n), operands[operand])
+            for n, view in views.items()
+            if view.operand == operand
+        ]
+        gradients[operand] = jnp.concatenate(own, -1)
     for name, part in parts.items():
         is_shared = operands[name].shape[2] < part.shape[2]
         gradients[name] = part.sum(axis=2, keepdims=True) if is_shared else part
-    for name, gradient in gradients.items():
-        if gradient is not None and (sharding := explicit_sharding(operands[name])):
-            gradients[name] = jax.sharding.reshard(gradient, sharding)
-    return (gradients,)
+    return ({name: x if x is None else sharded_like(x, operands[name]) for name, x in gradients.items()},)
 
 
 _attend.defvjp(_attend_forward, _attend_backward)

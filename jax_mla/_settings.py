@@ -1,10 +1,12 @@
 """The static arguments of each operation, as both back ends receive them."""
 
 import dataclasses
+import enum
 from typing import NamedTuple
 
 import jax
 
+from jax_mla._cuda.extension import why_not_hopper
 from jax_mla._formats import Format
 from jax_mla._masks import MaskRule
 from jax_mla._transforms import Operands
@@ -19,6 +21,29 @@ class DecodeSettings:
     formats: tuple[Format, ...]
     """Of the cache, and of the extra one if there is any."""
     wants_max_logits: bool = False
+    batch_invariant: bool = False
+    hopper: bool = dataclasses.field(default_factory=lambda: why_not_hopper() is None)
+
+
+class Product(enum.Enum):
+    """What to make of the products of queries with the rows that they pick."""
+
+    ATTENTION_GRADIENTS = 0
+    PROBABILITIES = 1
+    INDEX_GRADIENTS = 2
+    INDEX_SCORES = 3
+
+    @property
+    def is_backward(self) -> bool:
+        return self in (Product.ATTENTION_GRADIENTS, Product.INDEX_GRADIENTS)
+
+
+class IndexerSettings(NamedTuple):
+    topk: int
+    kv_format: Format
+    shares_keys: bool
+    """Whether there are more queries than requests."""
+    wants_scores: bool = False
 
 
 class View(NamedTuple):

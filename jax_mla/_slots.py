@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_mla import _checks as checks
-from jax_mla._transforms import explicit_sharding
+from jax_mla._transforms import gather_sharding
 from jax_mla._xla.cache import NO_SLOT
 
 
@@ -59,7 +59,10 @@ def look_up_slots(request: jax.Array, positions: jax.Array, table: jax.Array, pa
     if table.size == 0:
         return jnp.full_like(positions, NO_SLOT)
     page = table.at[request, positions // page_size].get(
-        mode="fill", fill_value=-1, wrap_negative_indices=False, out_sharding=explicit_sharding(positions)
+        mode="fill",
+        fill_value=-1,
+        wrap_negative_indices=False,
+        out_sharding=gather_sharding(positions, table),
     )
     addressable = (page >= 0) & (page < checks.INT32_MAX // page_size)
     return jnp.where(addressable, page * page_size + positions % page_size, NO_SLOT)

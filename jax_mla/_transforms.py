@@ -5,6 +5,7 @@ shard. `fold_vmap` goes around a kernel call inside it, and turns a mapped axis 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
@@ -21,6 +22,9 @@ from jax_mla._version import __version__
 
 Operands = dict[str, jax.Array]
 Operation = Callable[[Operands], tuple[jax.Array, ...]]
+MeshAxes = Mapping[str, tuple[str, ...]]
+"""For each label that is sharded, the mesh axes that divide it."""
+ShardOperation = Callable[[Operands, MeshAxes], tuple[jax.Array, ...]]
 
 BATCH = "batch"
 WHOLE = "_"
@@ -46,6 +50,8 @@ class Axes:
     """Operands whose values affect only speed."""
     summed: frozenset[str] = frozenset()
     """Labels over whose shards a result adds up, if it lacks them."""
+    anchored: frozenset[str] = frozenset()
+    """Labels of operands that are too large to move. Their sharding wins, and they may share mesh axes."""
 
     def mapped(self, is_mapped: Mapping[str, bool]) -> "Axes":
         label = f"mapped{len(self.results[0].split())}"
@@ -72,10 +78,10 @@ def vary_together(operands: Operands) -> Operands:
     return {name: vary_like(array, *operands.values()) for name, array in operands.items()}
 
 
-def vmap_over(
-    function: Callable[[Operands], Any], is_mapped: Mapping[str, bool]
-) -> Callable[[Operands], Any]:
-    return jax.vmap(function, ({name: 0 if flag else None for name, flag in is_mapped.items()},))
+def vmap_over(function: Callable[..., Any], is_mapped: Mapping[str, bool]) -> Callable[..., Any]:
+    """Maps a function's operands. Any further arguments are static."""
+    in_axes = ({name: 0 if flag else None for name, flag in is_mapped.items()},)
+    return lambda operands, *static: jax.vmap(lambda x: function(x, *static), in_axes)(operands)
 
 
 def _mesh_of(operands: Operands) -> Any:
@@ -89,10 +95,29 @@ def explicit_sharding(array: jax.Array) -> Any:
     return sharding if sharding.mesh.explicit_axes else None
 
 
+def sharded_like(array: jax.Array, other: jax.Array) -> jax.Array:
+    sharding = explicit_sharding(other)
+    return jax.sharding.reshard(array, sharding) if sharding else array
+
+
+def replicated(array: jax.Array) -> jax.Array:
+    sharding = explicit_sharding(array)
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec())) if sharding else array
+
+
+def gather_sharding(indices: jax.Array, source: jax.Array) -> Any:
+    """What Explicit axes need to be told of a gather's result: it follows the indices."""
+    of_source = explicit_sharding(source)
+    return explicit_sharding(indices) or (of_source and of_source.update(spec=PartitionSpec()))
+
+
 def may_be_sharded(operands: Operands) -> bool:
-    """False on a single device, and on the shard inside `shard_map`."""
+    """False on a single device, and on the shard inside `shard_map`. Explicit axes of any size count."""
     mesh = _mesh_of(operands)
-    return not mesh.manual_axes and (jax.device_count() if mesh.empty else mesh.size) > 1
+    # custom_partitioning does not work inside shard_map, which leaves any Auto axes to XLA.
+    return bool(mesh.explicit_axes) or (
+        not mesh.manual_axes and (jax.device_count() if mesh.empty else mesh.size) > 1
+    )
 
 
 def refuse_derivatives(operation: Operation, message: str) -> Operation:
@@ -104,7 +129,7 @@ def refuse_derivatives(operation: Operation, message: str) -> Operation:
     return guarded
 
 
-def distribute(operation: Operation, axes: Axes, settings: object) -> Operation:
+def distribute(operation: ShardOperation, axes: Axes, settings: object) -> Operation:
     """Returns `operation` with rules for sharding and `vmap`. `settings` are its static arguments."""
 
     @custom_vmap
@@ -121,44 +146,63 @@ def distribute(operation: Operation, axes: Axes, settings: object) -> Operation:
     return distributed
 
 
-def _dispatch_on_mesh(operation: Operation, axes: Axes, settings: object, operands: Operands) -> Any:
+def _dispatch_on_mesh(operation: ShardOperation, axes: Axes, settings: object, operands: Operands) -> Any:
     operands = {name: operands[name] for name in axes.operands if name in operands}
     shardings = {name: jax.typeof(array).sharding for name, array in operands.items()}
     mesh = _mesh_of(operands)
     # custom_partitioning defeats the persistent cache and export, so it is used only where it can matter.
     if not may_be_sharded(operands):
-        return operation(operands)
+        return operation(operands, {})
     if not mesh.explicit_axes:
         return _partition_automatically(operation, axes, settings, operands)
 
-    layout = _choose_layout(axes, operands, {name: s.spec for name, s in shardings.items()}, mesh)
+    specs = {name: sharding.spec for name, sharding in shardings.items()}
+    layout = _choose_layout(axes, operands, specs, mesh)
+    # Queries that travel to an anchored operand get their results back.
+    free = {
+        name: spec for name, spec in specs.items() if not axes.anchored & set(axes.operands[name].split())
+    }
+    moved = _choose_layout(axes, operands, dict.fromkeys(specs, PartitionSpec()) | free, mesh).results
+    result_specs = (
+        tuple(
+            own if axes.anchored & set(labels.split()) else home
+            for labels, own, home in zip(axes.results, layout.results, moved, strict=True)
+        )
+        if axes.anchored & layout.mesh_axes.keys()
+        else layout.results
+    )
     with jax.sharding.use_abstract_mesh(mesh):
-        if not mesh.auto_axes:
-            on_shards = jax.shard_map(
-                lambda operands: layout.add_up(operation(operands)),
-                in_specs=(layout.operands,),
-                out_specs=layout.results,
-                check_vma=False,
-            )
-            return on_shards(jax.sharding.reshard(operands, layout.operands))
-        return jax.sharding.auto_axes(
-            lambda operands: _partition_automatically(operation, axes, settings, operands),
-            out_sharding=layout.results,
-        )(operands)
+        if mesh.auto_axes and not mesh.manual_axes:
+            return jax.sharding.auto_axes(
+                lambda operands: _partition_automatically(operation, axes, settings, operands),
+                out_sharding=result_specs,
+            )(operands)
+        on_shards = jax.shard_map(
+            functools.partial(layout.run, operation),
+            in_specs=(layout.operands,),
+            out_specs=layout.results,
+            axis_names=set(mesh.explicit_axes if mesh.manual_axes else ()),
+            check_vma=False,
+        )
+        results = jax.sharding.reshard(
+            on_shards(jax.sharding.reshard(operands, layout.operands)), result_specs
+        )
+        return tuple(vary_like(result, *operands.values()) for result in results)
 
 
 class _Layout(NamedTuple):
+    mesh_axes: MeshAxes
     operands: dict[str, PartitionSpec]
     results: tuple[PartitionSpec, ...]
     sums: tuple[tuple[str, ...], ...]
     """For each result, the mesh axes along which shards hold only a term of it."""
 
-    def add_up(self, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def run(self, operation: ShardOperation, operands: Operands) -> tuple[jax.Array, ...]:
         return tuple(
             jax.lax.psum(x.astype(jnp.promote_types(x.dtype, jnp.float32)), over).astype(x.dtype)
             if over
             else x
-            for x, over in zip(results, self.sums, strict=True)
+            for x, over in zip(operation(operands, self.mesh_axes), self.sums, strict=True)
         )
 
 
@@ -169,16 +213,17 @@ def _choose_layout(
     labels = {name: axes.operands[name].split() for name in axes.operands if name in operands}
     sizes = [pair for name in labels for pair in zip(labels[name], operands[name].shape, strict=True)]
     chosen: dict[str, tuple[str, ...]] = {}
-    for name in labels:
-        for label, entry in zip(labels[name], specs[name], strict=False):
-            if label == WHOLE or label in chosen or entry is None:
-                continue
-            shards = 1
-            for mesh_axis in entry if isinstance(entry, tuple) else (entry,):
-                shards *= mesh.shape[mesh_axis]
-                taken = any(mesh_axis in used for used in chosen.values())
-                if taken or any(size % shards for other, size in sizes if other == label):
-                    break
+    entries = [pair for name in labels for pair in zip(labels[name], specs[name], strict=False)]
+    for label, entry in sorted(entries, key=lambda pair: pair[0] not in axes.anchored):
+        if label == WHOLE or label in chosen or entry is None:
+            continue
+        shards = 1
+        for mesh_axis in entry if isinstance(entry, tuple) else (entry,):
+            shards *= mesh.shape[mesh_axis]
+            taken = label not in axes.anchored and any(mesh_axis in used for used in chosen.values())
+            if taken or any(size % shards for other, size in sizes if other == label):
+                break
+            if mesh.shape[mesh_axis] > 1 or label not in axes.anchored:
                 chosen[label] = (*chosen.get(label, ()), mesh_axis)
 
     def spec(array_axes: str) -> PartitionSpec:
@@ -189,6 +234,7 @@ def _choose_layout(
         return tuple(mesh_axis for label in lacking for mesh_axis in chosen.get(label, ()))
 
     return _Layout(
+        chosen,
         {name: spec(axes.operands[name]) for name in labels},
         tuple(map(spec, axes.results)),
         tuple(map(sum_axes, axes.results)),
@@ -215,11 +261,14 @@ def _sharding_rule(axes: Axes, operands: Operands, results: tuple[Any, ...]) -> 
     return f"{', '.join(terms[: len(operands)])} -> {', '.join(terms[len(operands) :])}", block_sizes
 
 
-def _partition_automatically(operation: Operation, axes: Axes, settings: object, operands: Operands) -> Any:
+def _partition_automatically(
+    operation: ShardOperation, axes: Axes, settings: object, operands: Operands
+) -> Any:
     names = tuple(operands)
 
+    @jax.jit  # custom_partitioning refuses a function that holds constants itself.
     def by_position(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        return operation(dict(zip(names, arrays, strict=True)))
+        return operation(dict(zip(names, arrays, strict=True)), {})
 
     def partition(mesh: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
         if mesh.empty:
@@ -230,7 +279,7 @@ def _partition_automatically(operation: Operation, axes: Axes, settings: object,
         def on_shard(*arrays: jax.Array) -> tuple[jax.Array, ...]:
             manual = mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
             with jax.sharding.use_abstract_mesh(manual):
-                return layout.add_up(by_position(*arrays))
+                return layout.run(operation, dict(zip(names, arrays, strict=True)))
 
         out_shardings = tuple(NamedSharding(mesh, spec) for spec in layout.results)
         return (
@@ -250,17 +299,18 @@ def _partition_automatically(operation: Operation, axes: Axes, settings: object,
 
 
 def fold_vmap(kernel: Operation, axes: Axes) -> Operation:
-    """Returns `kernel`, all of whose results lead with the batch, with a `vmap` rule."""
+    """Returns `kernel` with a `vmap` rule. A result leads with the batch, or is the gradient of the only pool."""
+    has_pool_result = any(result.split()[0] != BATCH for result in axes.results)
 
     @custom_vmap
     def folded(operands: Operands) -> tuple[jax.Array, ...]:
         return tuple(vary_like(result, *operands.values()) for result in kernel(operands))
 
     @folded.def_vmap
-    def _(size: int, in_batched: list[dict[str, bool]], operands: Operands) -> tuple[Any, Any]:
+    def _(size: int, in_batched: list[dict[str, bool]], given: Operands) -> tuple[Any, Any]:
+        operands = dict(given)
         mapped = {name for name, flag in in_batched[0].items() if flag}
         batched = {name for name in operands if axes.operands[name].split()[:1] == [BATCH]}
-        operands = dict(operands)
 
         def map_by_broadcast(name: str) -> None:
             if name not in mapped:
@@ -271,32 +321,43 @@ def fold_vmap(kernel: Operation, axes: Axes) -> Operation:
             hint = operands[name]
             operands[name] = hint[0] if size else jnp.zeros(hint.shape[1:], hint.dtype)
             mapped.remove(name)
-        for pool in sorted(mapped & axes.pools.keys()):
-            map_by_broadcast(axes.pools[pool])
-            operands[pool], operands[axes.pools[pool]] = _join_pools(
-                operands[pool], operands[axes.pools[pool]], axes.pool_axes
-            )
-            mapped.remove(pool)
+        if has_pool_result:
+            for pool in axes.pools:
+                map_by_broadcast(pool)
+        for index in dict.fromkeys(axes.pools.values()):
+            pools = [pool for pool, own in axes.pools.items() if own == index and pool in operands]
+            if mapped.isdisjoint(pools):
+                continue
+            for name in (index, *pools):
+                map_by_broadcast(name)
+            operands[index] = _index_joined_pools(operands[pools[0]], operands[index], axes.pool_axes)
+            for pool in pools:
+                operands[pool] = jax.lax.collapse(operands[pool], 0, 2)
+                mapped.remove(pool)
 
         if mapped - batched:
             # Something that the whole batch shares is mapped, so each member needs its own launch.
             results = jax.lax.map(lambda member: folded(operands | member), {n: operands[n] for n in mapped})
         else:
+            member = {n: jax.ShapeDtypeStruct(x.shape[in_batched[0][n] :], x.dtype) for n, x in given.items()}
             for name in sorted(batched):  # The persistent cache needs the same program every time.
                 map_by_broadcast(name)
-                batch = operands[name].shape[1]
                 operands[name] = jax.lax.collapse(operands[name], 0, 2)
-            results = tuple(result.reshape(size, batch, *result.shape[1:]) for result in folded(operands))
+            leading = [
+                len(member[min(batched) if r.split()[0] == BATCH else min(axes.pools)]) for r in axes.results
+            ]
+            results = tuple(
+                result.reshape(size, rows, *result.shape[1:])
+                for result, rows in zip(folded(operands), leading, strict=True)
+            )
         return results, (True,) * len(results)
 
     return folded
 
 
-def _join_pools(pools: jax.Array, indices: jax.Array, pool_axes: int) -> tuple[jax.Array, jax.Array]:
-    """Lays mapped pools end to end. An index outside its own pool stays outside all of them."""
+def _index_joined_pools(pools: jax.Array, indices: jax.Array, pool_axes: int) -> jax.Array:
+    """For mapped pools laid end to end. An index outside its own pool stays outside all of them."""
     rows = math.prod(pools.shape[1 : 1 + pool_axes])
     checks.expect_at_most("The number of rows in all mapped caches", len(pools) * rows, checks.INT32_MAX)
     first_row = jax.lax.broadcasted_iota(indices.dtype, indices.shape, 0) * rows
-    return jax.lax.collapse(pools, 0, 2), jnp.where(
-        (indices >= 0) & (indices < rows), indices + first_row, -1
-    )
+    return jnp.where((indices >= 0) & (indices < rows), indices + first_row, -1)

@@ -34,6 +34,12 @@ def hopper():
 
 
 @pytest.fixture
+def gpu():
+    if not extension.nvidia_devices():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
 def built_extension():
     if os.environ.get("JAX_MLA_CUDA") == "0":
         pytest.skip("needs the CUDA extension")

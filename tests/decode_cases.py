@@ -10,6 +10,7 @@ import oracle
 import jax_mla
 
 JUNK_PAGE = 2147480000
+SPEED_OPTIONS = ("shared_prefix_len", "enable_batch_invariant")
 
 
 def normal(random, shape, dtype, spread=1.0):
@@ -37,6 +38,7 @@ class DecodeCase:
         )
 
     def expected(self, softmax_scale=None, causal=False, attn_sink=None, round_to=None, **masks):
+        masks = {name: value for name, value in masks.items() if name not in SPEED_OPTIONS}
         arrays = (self.q, self.cache, self.table, self.lengths)
         return oracle.decode(*arrays, self.dim_v, softmax_scale, causal, attn_sink, round_to, **masks)
 
@@ -97,3 +99,50 @@ def make_case(
 def assert_same_bits(results, others):
     for result, other in zip(results, others, strict=True):
         assert np.asarray(result).tobytes() == np.asarray(other).tobytes()
+
+
+def spoil_unseen(case, causal=False, **masks):
+    for request, length in enumerate(case.lengths):
+        seen = oracle.visible_keys(request, case.q.shape[1], length, causal, **masks).any(axis=0)
+        unseen, size = np.flatnonzero(~seen), case.cache.shape[1]
+        case.cache[case.table[request, unseen // size], unseen % size] = np.nan
+        case.table[request, np.setdiff1d(unseen // size, np.flatnonzero(seen) // size)] = JUNK_PAGE
+    return case
+
+
+def pack(array, boundaries, tokens, padding):
+    """Takes each request's leading queries, and lays them end to end."""
+    packed = np.full((tokens, *array.shape[2:]), padding, array.dtype)
+    for rows, begin, end in zip(array, boundaries, boundaries[1:], strict=False):
+        packed[begin:end] = rows[: end - begin]
+    return packed
+
+
+def run_ragged(implementation, case, boundaries, tokens=24, **options):
+    if "tree_mask" in options:
+        options["tree_mask"] = pack(options["tree_mask"], boundaries, tokens, True)
+    packed = dataclasses.replace(case, q=pack(case.q, boundaries, tokens, np.nan))
+    return tuple(map(np.asarray, packed.run(implementation, cu_seqlens_q=boundaries, **options)))
+
+
+def check_ragged(implementation, case, boundaries, tokens=24, **options):
+    out, lse = run_ragged(implementation, case, boundaries, tokens, **options)
+    for request, count in enumerate(np.diff(boundaries)):
+        own, rows = slice(request, request + 1), slice(*boundaries[request : request + 2])
+        alone = dataclasses.replace(
+            case, q=case.q[own, :count], table=case.table[own], lengths=case.lengths[own]
+        )
+        masks = dict(options)
+        if "tree_mask" in masks:
+            masks["tree_mask"] = masks["tree_mask"][own, :count, :count]
+        if "cache_starts" in masks:
+            masks["cache_starts"] = masks["cache_starts"][own]
+        alone.assert_matches((out[None, rows], lse[rows].T[None]), **masks)
+    padding = np.r_[: boundaries[0], boundaries[-1] : len(out)]
+    assert (out[padding] == 0).all()
+    assert (lse[padding] == np.inf).all()
+
+
+def assert_close(results, expected):
+    oracle.assert_rows_close(results[0], *[oracle.f64(expected[0])] * 2)
+    oracle.assert_lse_close(results[1], oracle.f64(expected[1]))

@@ -10,6 +10,7 @@ import numpy as np
 
 BF16, E4M3, E2M1 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn
 DIMS = {"fp8": 576, "v32": 576, "v32_no_rope": 512, "v4": 512, "v41": 512, "v41_fp4": 512}
+ALL_DIMS = DIMS | {"index_fp8": 128}
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
@@ -24,7 +25,9 @@ def quantise(values, kv_format, scale=1.0, power_of_two=True):
         codes = (values / scale).clip(-448, 448).astype(E4M3)
         return codes, (codes.astype(np.float32) * np.float32(scale)).astype(BF16)
 
-    coded, group = {"v4": (448, 64), "v41": (512, 32), "v41_fp4": (512, 16)}.get(kv_format, (512, 128))
+    coded, group = {"v4": (448, 64), "v41": (512, 32), "v41_fp4": (512, 16), "index_fp8": (128, 128)}.get(
+        kv_format, (512, 128)
+    )
     groups, tail = values[..., :coded].reshape(*values.shape[:3], -1, group), values[..., coded:].astype(BF16)
     largest = np.nan_to_num(np.abs(groups)).max(axis=-1, keepdims=True)
     if kv_format == "v41_fp4":
@@ -50,6 +53,8 @@ def quantise(values, kv_format, scale=1.0, power_of_two=True):
         parts = [
             part.reshape(len(values), -1) for part in (np.concatenate([codes, as_bytes(tail)], -1), trailers)
         ]
+    elif kv_format == "index_fp8":
+        parts = [part.reshape(len(values), -1) for part in (codes, as_bytes(scales.astype("<f4")))]
     else:
         parts = [codes, as_bytes(scales.astype("<f4")), as_bytes(tail)]
     return np.concatenate(parts, -1).reshape(*values.shape[:3], -1), np.concatenate([held, tail], -1)
@@ -60,14 +65,15 @@ def sample_values(shape, seed=0):
     random = np.random.default_rng(seed)
     sizes = 2.0 ** random.integers(-16, 9, (*shape[:-1], shape[-1] // 32)).repeat(32, axis=-1)
     values = random.standard_normal(shape) * sizes
-    values[0, 0, :, :128] = 0
-    values[0, 0, :, 128:256] = np.resize([448, 17, 19, -0.5], 128)
-    values[0, 0, :, 256:384] = np.resize([6, 0.25, 0.75, 1.25, -1.75, 2.5, 3.5, -5], 128)
+    special = values.reshape(-1, 128) if shape[-1] == 128 else values[0, 0, 0, :384].reshape(3, 128)
+    special[0] = 0
+    special[1] = np.resize([448, 17, 19, -0.5], 128)
+    special[2] = np.resize([6, 0.25, 0.75, 1.25, -1.75, 2.5, 3.5, -5], 128)
     return values.astype(BF16)
 
 
 if __name__ == "__main__":
-    for name, dim in DIMS.items():
+    for name, dim in ALL_DIMS.items():
         values = sample_values((2, 3, 1, dim))
         cache, held = quantise(values, name)
         np.savez_compressed(

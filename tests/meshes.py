@@ -1,5 +1,6 @@
 """Meshes of CPU devices, and what a compiled program sends between them."""
 
+import math
 import re
 
 import jax
@@ -24,7 +25,16 @@ def place(mesh, arrays, specs):
     ]
 
 
+COLLECTIVE = r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+
+
+def largest_transfer(compiled):
+    """The elements of the largest array that any collective gives."""
+    results = re.findall(r"= (.*?)" + COLLECTIVE, compiled.as_text())
+    shapes = re.findall(r"\[([\d,]+)\]", " ".join(result for result, _ in results))
+    return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=0)
+
+
 def run_and_list_collectives(function, *arrays):
     compiled = jax.jit(function).lower(*arrays).compile()
-    pattern = r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
-    return compiled(*arrays), set(re.findall(pattern, compiled.as_text()))
+    return compiled(*arrays), set(re.findall(COLLECTIVE, compiled.as_text()))

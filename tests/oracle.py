@@ -114,6 +114,21 @@ def prefill(q, k, v, visible, scale, sink, d_out, d_lse, round_to=None):
     return {name: array.swapaxes(0, 1) for name, array in results.items()}
 
 
+def top_k(scores, k, starts=0, ends=None):
+    """Ascending indices, then -1. NaN ranks highest, and ties go to the lower index."""
+    with np.errstate(invalid="ignore"):
+        scores = f64(scores)
+    *leading, width = scores.shape
+    starts, ends = (np.broadcast_to(x, leading) for x in (starts, width if ends is None else ends))
+    result = np.full((*leading, k), -1)
+    for row in np.ndindex(*leading):
+        indices = np.arange(width)[max(starts[row], 0) : max(ends[row], 0)]
+        own = scores[row][indices]
+        best = np.lexsort((indices, np.where(np.isnan(own), 0, -own), ~np.isnan(own)))[:k]
+        result[row][: len(best)] = np.sort(indices[best])
+    return result
+
+
 def assert_gradient_close(actual, exact, plain):
     """Like `assert_rows_close`, but against the plain implementation's total and worst row.
 

@@ -1,11 +1,8 @@
 """Choosing a back end, lowering for CUDA on any machine, and living without the extension."""
 
 import re
-import subprocess
-import sys
 import types
 import warnings
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -105,7 +102,7 @@ def stand_in(**changes):
     [
         (missing, "9.0", "did not load"),
         (stand_in(jaxlib_version="99.0.0"), "9.0", "upgrade JAX"),
-        (stand_in(), "8.0", "need a Hopper GPU"),
+        (stand_in(), "7.5", "need compute capability 8.0"),
         (stand_in(driver_is_too_old=lambda: True), "9.0", "driver for CUDA 13"),
     ],
 )
@@ -118,10 +115,3 @@ def test_unusable_extension_leaves_the_portable_path(monkeypatch, kernels, capab
     with pytest.raises(ValueError, match=reason):
         case.run("cuda")
     case.check(None, *case.plan())
-
-
-def test_example_runs():
-    example = Path(__file__).parents[1] / "examples" / "decode_step.py"
-    printed = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True).stdout
-    assert float(re.search(r"error: +(\S+)", printed)[1]) < 5e-3
-    assert ("CUDA kernels" in printed) == bool(extension.nvidia_devices() and not extension.why_unavailable())

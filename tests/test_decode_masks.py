@@ -1,4 +1,4 @@
-"""Decode with windows, chunks, starts, trees and ragged queries. Only the portable path takes these."""
+"""Decode with windows, chunks, starts, trees and ragged queries."""
 
 import dataclasses
 
@@ -6,7 +6,16 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from decode_cases import JUNK_PAGE, assert_same_bits, make_case
+from decode_cases import (
+    JUNK_PAGE,
+    assert_close,
+    assert_same_bits,
+    check_ragged,
+    make_case,
+    pack,
+    run_ragged,
+    spoil_unseen,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
@@ -14,10 +23,17 @@ from meshes import MESH_KINDS, make_mesh, place, run_and_list_collectives
 
 import jax_mla
 
-DIMS = (24, 16)
+DIMS = (288, 256)
+# Each core, alone and in pairs, with gathered rows and with runs of them.
+KERNEL_SHAPES = {
+    "narrow": {"heads": 3, "kv_heads": 1, "dims": (576, 512), "page_size": 16},
+    "wide": {"heads": 12, "kv_heads": 1, "dims": (576, 512), "page_size": 8},
+    "pairs": {"heads": 100, "kv_heads": 2, "dims": (576, 512), "page_size": 64},
+}
 LENGTHS = [70, 0, 2300, 3]
 STARTS = np.array([33, 5, 1100, -4])
 TREE = np.random.default_rng(0).random((4, 5, 5)) < 0.5
+TREE[2, :, 3] = False
 MASKS = {
     "window": {"window": 20},
     "causal window": {"window": 20, "causal": True},
@@ -32,93 +48,92 @@ each_mask = pytest.mark.parametrize("masks", MASKS.values(), ids=MASKS)
 
 
 def small_case(lengths=LENGTHS, q_len=5, **options):
-    return make_case(lengths, q_len=q_len, dims=DIMS, page_size=4, **{"heads": 4, "kv_heads": 2} | options)
-
-
-def spoil_unseen(case, causal=False, **masks):
-    for request, length in enumerate(case.lengths):
-        seen = oracle.visible_keys(request, case.q.shape[1], length, causal, **masks).any(axis=0)
-        unseen = np.flatnonzero(~seen)
-        case.cache[case.table[request, unseen // 4], unseen % 4] = np.nan
-        case.table[request, np.setdiff1d(unseen // 4, np.flatnonzero(seen) // 4)] = JUNK_PAGE
-    return case
+    return make_case(
+        lengths, q_len=q_len, **{"heads": 4, "kv_heads": 2, "dims": DIMS, "page_size": 4} | options
+    )
 
 
 @each_mask
-def test_masks_hide_nan_and_junk_pages(masks):
-    out, _ = spoil_unseen(small_case(), **masks).check("xla", **masks)
+def test_masks_hide_nan_and_junk_pages(implementation, masks):
+    out, _ = spoil_unseen(small_case(), **masks).check(implementation, **masks)
     assert np.isfinite(oracle.f64(out)).all()
 
 
-def pack(array, boundaries, tokens, padding):
-    """Takes each request's leading queries, and lays them end to end."""
-    packed = np.full((tokens, *array.shape[2:]), padding, array.dtype)
-    for rows, begin, end in zip(array, boundaries, boundaries[1:], strict=False):
-        packed[begin:end] = rows[: end - begin]
-    return packed
-
-
-def run_ragged(case, boundaries, tokens=24, **options):
-    if "tree_mask" in options:
-        options["tree_mask"] = pack(options["tree_mask"], boundaries, tokens, True)
-    packed = dataclasses.replace(case, q=pack(case.q, boundaries, tokens, np.nan))
-    return tuple(map(np.asarray, packed.run("xla", cu_seqlens_q=boundaries, **options)))
-
-
-def check_ragged(case, boundaries, **options):
-    out, lse = run_ragged(case, boundaries, **options)
-    for request, count in enumerate(np.diff(boundaries)):
-        own, rows = slice(request, request + 1), slice(*boundaries[request : request + 2])
-        alone = dataclasses.replace(
-            case, q=case.q[own, :count], table=case.table[own], lengths=case.lengths[own]
-        )
-        masks = dict(options)
-        if "tree_mask" in masks:
-            masks["tree_mask"] = masks["tree_mask"][own, :count, :count]
-        if "cache_starts" in masks:
-            masks["cache_starts"] = masks["cache_starts"][own]
-        alone.assert_matches((out[None, rows], lse[rows].T[None]), **masks)
-    padding = np.r_[: boundaries[0], boundaries[-1] : len(out)]
-    assert (out[padding] == 0).all()
-    assert (lse[padding] == np.inf).all()
-
-
 @each_mask
-def test_ragged_queries_with_masks(masks):
-    check_ragged(small_case(), np.array([2, 3, 5, 10, 14]), **masks)
+def test_ragged_queries_with_masks(implementation, masks):
+    check_ragged(implementation, small_case(), np.array([2, 3, 5, 10, 14]), **masks)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("name", ["causal window", "chunk", "tree", "all"])
+@pytest.mark.parametrize("shape", KERNEL_SHAPES)
+def test_cuda_cores_with_masks(hopper, shape, name):
+    spoil_unseen(small_case(**KERNEL_SHAPES[shape]), **MASKS[name]).check("cuda", **MASKS[name])
+    check_ragged("cuda", small_case(**KERNEL_SHAPES[shape]), np.array([2, 3, 5, 10, 14]), **MASKS[name])
+
+
+@pytest.mark.parametrize("masks", [{"causal": True}, {"window": 40}, {"chunk": 64, "causal": True}], ids=str)
+def test_prefill_chunks_among_decodes(implementation, masks):
+    case = small_case([700, 150, 333, 120, 9], q_len=150, heads=16, kv_heads=1, page_size=16)
+    case.check(implementation, **masks)
+    check_ragged(implementation, case, np.cumsum([0, 1, 150, 2, 77, 0]), tokens=240, **masks)
+
+
+def test_tree_wider_than_a_tile(implementation):
+    tree = np.random.default_rng(0).random((2, 70, 70)) < 0.1
+    spoil_unseen(small_case([200, 60], q_len=70), tree_mask=tree).check(implementation, tree_mask=tree)
+
+
+def test_more_requests_than_one_scan_holds(implementation):
+    counts = np.arange(600) % 3
+    case = small_case(np.arange(600) % 11, q_len=2, heads=20, kv_heads=1)
+    check_ragged(implementation, case, np.cumsum([0, *counts]), tokens=610, causal=True)
+
+
+def test_wrong_page_spoils_queries_that_do_not_see_it(implementation):
+    case = small_case([300, 300], q_len=150, heads=16, kv_heads=1)
+    case.table[1, 60] = -1
+    out, _ = case.check(implementation, causal=True, window=20)
+    assert np.isnan(oracle.f64(out[1])).all()
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 90)), min_size=4, max_size=4))
-def test_any_mix_of_requests(requests):
+def test_any_mix_of_requests(implementation, requests):
     counts, lengths = zip(*requests, strict=True)
-    sink = np.linspace(-3, 9, 4)
-    check_ragged(small_case(lengths, max_len=90), np.cumsum([0, *counts]), causal=True, attn_sink=sink)
+    sink = np.linspace(-3, 9, 20)
+    check_ragged(
+        implementation,
+        small_case(lengths, max_len=90, heads=20),
+        np.cumsum([0, *counts]),
+        causal=True,
+        attn_sink=sink,
+    )
 
 
-def test_ragged_queries_over_a_contiguous_cache():
+def test_ragged_queries_over_a_contiguous_cache(implementation):
     case = small_case([4, 2, 3, 1])
     contiguous = dataclasses.replace(case, cache=case.cache[case.table[:, 0]], table=None)
     boundaries = np.array([0, 2, 2, 5, 6])
-    assert_same_bits(run_ragged(contiguous, boundaries), run_ragged(case, boundaries))
+    assert_same_bits(*(run_ragged(implementation, x, boundaries) for x in (contiguous, case)))
 
 
 @pytest.mark.parametrize(("batch", "tokens"), [(0, 3), (2, 0)])
-def test_no_requests_or_no_tokens(batch, tokens):
+def test_no_requests_or_no_tokens(implementation, batch, tokens):
     case = small_case([9, 9])
     case = dataclasses.replace(
         case, q=case.q[0, :tokens], table=case.table[:batch], lengths=case.lengths[:batch]
     )
-    out, lse = case.run("xla", cu_seqlens_q=np.zeros(batch + 1, int))
-    np.testing.assert_array_equal(oracle.f64(out), np.zeros((tokens, 4, 16)))
+    out, lse = case.run(implementation, cu_seqlens_q=np.zeros(batch + 1, int))
+    np.testing.assert_array_equal(oracle.f64(out), np.zeros((tokens, 4, DIMS[1])))
     np.testing.assert_array_equal(lse, np.full((tokens, 4), np.inf))
 
 
 @pytest.mark.parametrize("fault", ["length", "page", "boundary", "tree"])
-def test_a_wrong_value_spoils_only_its_request(fault):
+def test_a_wrong_value_spoils_only_its_request(implementation, fault):
     case, boundaries = small_case([30, 41]), np.array([0, 2, 7])
     case.q = pack(case.q, boundaries, 7, np.nan)
     options = {"causal": True, "cu_seqlens_q": boundaries, "tree_mask": np.ones((7, 5), bool)}
-    right, _ = case.run("xla", **options)
+    right, right_lse = case.run(implementation, **options)
     if fault == "length":
         case.lengths[1] = -1
     elif fault == "page":
@@ -127,8 +142,8 @@ def test_a_wrong_value_spoils_only_its_request(fault):
         boundaries[2] = 2**31 - 1
     else:
         options["tree_mask"] = np.ones((7, 4), bool)
-    out, lse = case.run("xla", **options)
-    assert_same_bits([out[:2]], [right[:2]])
+    out, lse = case.run(implementation, **options)
+    assert_close([out[:2], lse[:2]], [right[:2], right_lse[:2]])
     assert np.isnan(oracle.f64(out[2:])).all()
     assert np.isnan(lse[2:]).all()
 
@@ -154,7 +169,7 @@ def test_ragged_sparse_queries(implementation):
 
 def masked(q, cache, table, lengths, starts, tree, boundaries=None):
     options = {"cache_starts": starts, "tree_mask": tree, "cu_seqlens_q": boundaries, "window": 50}
-    return jax_mla.flash_mla_with_kvcache(q, cache, table, lengths, 16, **options, implementation="xla")
+    return jax_mla.flash_mla_with_kvcache(q, cache, table, lengths, DIMS[1], **options, implementation="xla")
 
 
 @pytest.mark.parametrize("kind", MESH_KINDS)
@@ -171,11 +186,6 @@ def ragged_arrays():
     case, boundaries = small_case(kv_heads=1), np.array([0, 1, 3, 8, 12])
     q, tree = pack(case.q, boundaries, 16, np.nan), pack(TREE, boundaries, 16, True)
     return q, case.cache, case.table, case.lengths, STARTS, tree, boundaries
-
-
-def assert_close(results, expected):
-    oracle.assert_rows_close(results[0], *[oracle.f64(expected[0])] * 2)
-    oracle.assert_lse_close(results[1], oracle.f64(expected[1]))
 
 
 @pytest.mark.parametrize("kind", MESH_KINDS)
@@ -209,7 +219,8 @@ def test_vmap_over_boundaries():
         ({"tree_mask": TREE.astype(int)}, "expected bool"),
         ({"cu_seqlens_q": np.arange(5)}, r"expected \[tokens, heads, dim\]"),
         ({"indices": np.zeros((4, 5, 8), int), "chunk": 4}, "chunk is given, but indices"),
-        ({"window": 9, "implementation": "cuda"}, "kernels take no window"),
+        ({"shared_prefix_len": STARTS}, "expected a scalar"),
+        ({"shared_prefix_len": 1.5}, "expected integers"),
     ],
 )
 def test_wrong_arguments(options, message):

@@ -7,13 +7,13 @@ import numpy as np
 import oracle
 import pytest
 from decode_cases import assert_same_bits
-from format_oracle import BF16, DIMS, E4M3, quantise, sample_values
+from format_oracle import ALL_DIMS, BF16, E4M3, quantise, sample_values
 from jax.sharding import PartitionSpec as P
 from meshes import MESH_KINDS, make_mesh, place
 
 import jax_mla
 
-each_format = pytest.mark.parametrize("kv_format", DIMS)
+each_format = pytest.mark.parametrize("kv_format", ALL_DIMS)
 
 
 @pytest.fixture(params=["default", "cpu"])
@@ -40,7 +40,7 @@ def test_stored_caches_still_open(any_device, kv_format):
 @each_format
 @pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32])
 def test_quantise(any_device, kv_format, dtype):
-    values = sample_values((9, 5, 1, DIMS[kv_format]), seed=1).astype(dtype)
+    values = sample_values((9, 5, 1, ALL_DIMS[kv_format]), seed=1).astype(dtype)
     cache, held = quantise(values, kv_format)
     empty = jax_mla.init_kv_cache(9, 5, kv_format=kv_format.upper())
     assert (empty.shape, empty.dtype) == (cache.shape, cache.dtype)
@@ -64,7 +64,7 @@ def test_fp8_scale(any_device):
 
 @each_format
 def test_writers_saturate_and_keep_nan(any_device, kv_format):
-    values = np.ones((1, 3, 1, DIMS[kv_format]), BF16)
+    values = np.ones((1, 3, 1, ALL_DIMS[kv_format]), BF16)
     values[0, :, 0, 0] = 1e38, -np.inf, np.nan
     held = oracle.f64(jax_mla.dequantize_k_cache(jax_mla.quantize_k_cache(values, kv_format), kv_format))[
         0, :, 0
@@ -76,7 +76,7 @@ def test_writers_saturate_and_keep_nan(any_device, kv_format):
 @pytest.mark.memcheck
 @each_format
 def test_write_changes_only_its_slots(any_device, kv_format):
-    dim = DIMS[kv_format]
+    dim = ALL_DIMS[kv_format]
     old, new = (sample_values((4, 3, 1, dim), seed) for seed in (1, 2))
     slots = np.array([11, -1, 0, 12, 4, 2**31 - 1, 5, -(2**31)])
     rows, expected = new.reshape(-1, dim)[:8].copy(), old.copy()
@@ -94,7 +94,7 @@ def test_donated_write_is_in_place(kv_format):
     cache = jax_mla.init_kv_cache(512, 64, kv_format=kv_format)
     if kv_format == "fp8" and jax.default_backend() == "cpu":
         pytest.xfail("XLA scatters FP8 through a wider type on a CPU")
-    arguments = (jnp.ones((8, DIMS[kv_format]), BF16), None, cache, jnp.arange(8))
+    arguments = (jnp.ones((8, ALL_DIMS[kv_format]), BF16), None, cache, jnp.arange(8))
     write = jax.jit(lambda *x: jax_mla.concat_and_cache_mla(*x, kv_format=kv_format), donate_argnums=2)
     compiled = write.lower(*arguments).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < cache.nbytes // 20
@@ -103,9 +103,9 @@ def test_donated_write_is_in_place(kv_format):
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("kv_format", ["bf16", *DIMS])
+@pytest.mark.parametrize("kv_format", ["bf16", *ALL_DIMS])
 def test_gather(any_device, kv_format):
-    values = sample_values((6, 3, 1, DIMS.get(kv_format, 576)))
+    values = sample_values((6, 3, 1, ALL_DIMS.get(kv_format, 576)))
     cache, held = (values, values) if kv_format == "bf16" else quantise(values, kv_format)
     table = np.array([[4, 1, 2147480000], [9, 9, 9], [0, 5, 6]])
     rows = jax_mla.gather_cache(cache, table, [0, 4, 4, 10], 12, cache_starts=[1, 0, 2], kv_format=kv_format)
@@ -130,7 +130,7 @@ def test_vmap(any_device):
 @pytest.mark.parametrize("kind", MESH_KINDS)
 @pytest.mark.parametrize("kv_format", ["v32", "v4"])
 def test_sharded_rows_and_pages(kind, kv_format):
-    values = sample_values((4, 2, 1, DIMS[kv_format]))
+    values = sample_values((4, 2, 1, ALL_DIMS[kv_format]))
     cache, held = quantise(values, kv_format)
     arrays = (values, values.reshape(8, -1), np.arange(8), np.zeros_like(cache))
     pages, rows, slots, empty = place(make_mesh(kind), arrays, [P("data"), P("data"), P("data"), P()])

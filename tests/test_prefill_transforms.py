@@ -7,13 +7,17 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import MESH_KINDS, make_mesh, place, run_and_list_collectives
 from prefill_cases import batched_case, varlen_case
 
 import jax_mla
+from jax_mla._masks import MaskRule
+from jax_mla._prefill_op import prefill
+from jax_mla._settings import PrefillSettings, View
 
 NAMES = ("out", "lse", "dq", "dk", "dv")
 
@@ -183,7 +187,7 @@ def check_sharded(case, kind, query_spec, key_spec):
     )
     case.assert_matches(jax.device_get(results))
     for name in ("out", "dq"):
-        assert results[name].sharding.is_equivalent_to(NamedSharding(mesh, query_spec), 4)
+        assert results[name].sharding.is_equivalent_to(NamedSharding(mesh, query_spec), case.q.ndim)
     return collectives
 
 
@@ -232,10 +236,62 @@ def test_vmap_of_gradients_with_sharded_queries(kind):
     case.assert_matches({name: np.asarray(result)[:, 0] for name, result in results.items()})
 
 
-def test_each_shard_of_the_queries_in_turn(implementation):
+@pytest.mark.parametrize("kind", MESH_KINDS)
+@pytest.mark.parametrize("masks", [{"causal": True}, {"window": 5}], ids=str)
+def test_varlen_sharded_over_tokens(kind, masks):
+    case = varlen_case([3, 0, 20, 9, 4], [9, 2, 20, 5, 0], tokens=40, **masks)
+    assert check_sharded(case, kind, P(("data", "model")), P()) == {"all-reduce"}
+
+
+@pytest.mark.parametrize("kind", MESH_KINDS)
+def test_packed_rows_sharded_over_tokens(kind):
+    case = varlen_case([3, 0, 20, 9], tokens=40, causal=True)
+
+    def step(qkv, d_out, d_lse):
+        boundaries = case.indices["cu_seqlens_qo"]
+        attend = lambda x: jax_mla.flash_attn_varlen_qkvpacked_func(x, boundaries, None, 192, causal=True)
+        (out, _), pull_back = jax.vjp(attend, qkv)
+        return out, *jnp.split(*pull_back((d_out, d_lse)), [192, 384], axis=-1)
+
+    arrays = (np.concatenate([case.q, case.k, case.v], axis=-1), case.d_out, case.d_lse)
+    mesh = make_mesh(kind)
+    results = jax.jit(step)(*place(mesh, arrays, [P("model")] * 3))
+    case.assert_matches(dict(zip(("out", "dq", "dk", "dv"), jax.device_get(results), strict=True)))
+    assert results[0].sharding.is_equivalent_to(NamedSharding(mesh, P("model")), 3)
+
+
+@pytest.mark.parametrize("form", ["varlen", "segments"])
+def test_each_shard_of_the_queries_in_turn(implementation, form):
     """What the devices run when the sequence is sharded. Whole tiles of keys go unseen."""
-    for positions in np.arange(768).reshape(3, 1, 256):
-        case = batched_case(
-            1, 256, 768, positions=positions, kv_positions=[np.arange(768)], causal=True, window=200
+    masks = {"causal": True, "window": 200}
+    if form == "varlen":
+        case = varlen_case([100, 0, 500, 150], [300, 7, 450, 0], tokens=768, **masks)
+        whole = {"cu_q": case.indices["cu_seqlens_qo"][None], "cu_kv": case.indices["cu_seqlens_kv"][None]}
+    else:
+        case = batched_case(1, 768, segment_ids=[np.arange(768) // 500], **masks)
+        whole = dict.fromkeys(("q_segments", "kv_segments"), case.indices["segment_ids"])
+    q, k, v, d_out, d_lse = (
+        jnp.asarray(x[None] if form == "varlen" else x)
+        for x in (case.q, case.k, case.v, case.d_out, case.d_lse)
+    )
+    views = View("q", 0, 192), View("k", 0, 192), View("v", 0, 128)
+    rule = MaskRule.from_arguments(True, 200, None)
+    settings = PrefillSettings(*views, 192**-0.5, rule, False, False, form == "segments")
+
+    def on_shard(first):
+        own = slice(first, first + 256)
+        operands = {name: array[:, own] if name == "q_segments" else array for name, array in whole.items()}
+        operands["q_shard"] = np.array([first, 768], np.int32)
+        (out, _), pull_back = jax.vjp(
+            lambda x: prefill(operands | x, settings, implementation), {"q": q[:, own], "k": k, "v": v}
         )
-        case.check(implementation)
+        return {"out": out} | {
+            f"d{name}": x for name, x in pull_back((d_out[:, own], d_lse[:, own]))[0].items()
+        }
+
+    # One device holds all the shards here, which must not pass for a mesh.
+    with jax.set_mesh(jax.make_mesh((1,), ("shard",), (AxisType.Auto,))):
+        parts = [on_shard(first) for first in (0, 256, 512)]
+    results = {name: np.concatenate([part[name] for part in parts], axis=1) for name in ("out", "dq")}
+    results |= {name: sum(oracle.f64(part[name]) for part in parts).astype(q.dtype) for name in ("dk", "dv")}
+    case.assert_matches({name: x[0] if form == "varlen" else x for name, x in results.items()})

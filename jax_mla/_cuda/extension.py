@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 import re
 from typing import Any
 
@@ -29,6 +30,20 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
+def why_not_hopper() -> str | None:
+    """None if all kernels can run, and otherwise why only those for other GPUs can."""
+    if (forced := os.environ.get("JAX_MLA_KERNELS", "")) not in ("", "sm80"):
+        raise ValueError(f"JAX_MLA_KERNELS is {forced!r}; expected 'sm80', or nothing.")
+    others = [
+        f"{d.device_kind} has {d.compute_capability}"
+        for d in nvidia_devices()
+        if d.compute_capability != "9.0"
+    ]
+    if not (forced or others):
+        return None
+    return f"this kernel needs a Hopper GPU (compute capability 9.0), and {[*others, 'JAX_MLA_KERNELS is sm80'][0]}"
+
+
 @functools.cache
 def why_unavailable() -> str | None:
     """None once the kernels are ready. Without a GPU they count as ready, to allow lowering for one."""
@@ -47,9 +62,9 @@ def why_unavailable() -> str | None:
             f"and this is {jaxlib.__version__}; upgrade JAX"
         )
     for device in devices:
-        if device.compute_capability != "9.0":
+        if _release(device.compute_capability) < (8,):
             return (
-                f"the kernels need a Hopper GPU (compute capability 9.0), "
+                f"the kernels need compute capability 8.0 or later, "
                 f"and {device.device_kind} has {device.compute_capability}"
             )
     if devices and module.driver_is_too_old():

@@ -83,12 +83,7 @@ def _schedule(
     def own_first(of_queries: _Side, of_keys: _Side) -> tuple[_Side, _Side]:
         return (of_queries, of_keys) if owns_queries else (of_keys, of_queries)
 
-    if "cu_q" in operands:
-        cu_q, cu_kv = operands["cu_q"], operands["cu_kv"]
-    else:
-        ends = jax.lax.broadcasted_iota(jnp.int32, (len(operands["q"]), 2), 1)
-        cu_q, cu_kv = ends * tokens[0], ends * tokens[1]
-    whole = Sequences.from_boundaries(cu_q, cu_kv, *tokens)
+    whole = Sequences.of(operands, *tokens)
     queries, keys, invalid = whole if tags else whole.trimmed(settings.rule)
     sequences = _sequence_table(*own_first(queries, keys), invalid, own_first(*tokens), own_rows)
     if tags is None:

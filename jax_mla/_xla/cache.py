@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mla._formats import Format
-from jax_mla._transforms import explicit_sharding
+from jax_mla._transforms import explicit_sharding, gather_sharding
 
 NO_SLOT = -1
 INVALID_SLOT = -2
@@ -22,14 +22,19 @@ def _index_split_pages(
 
 
 def read_rows(cache: jax.Array, kv_format: Format, slots: jax.Array, scale: jax.Array | None) -> jax.Array:
-    """The values `[*slots, kv_heads, columns]`. A slot outside the cache gives some row within it."""
+    """The values `[*slots, kv_heads, columns]`."""
+    return kv_format.decode(read_stored(cache, kv_format, slots), scale)
+
+
+def read_stored(cache: jax.Array, kv_format: Format, slots: jax.Array) -> jax.Array:
+    """The encoded rows `[*slots, kv_heads, row]`. A slot outside the cache gives some row within it."""
     pages, page_size, kv_heads, row = cache.shape
     rows = cache.at[slots // page_size, slots % page_size]
     if unit := kv_format.trailer_bytes:
         page, byte = _index_split_pages(cache, kv_format, slots, unit)
         rows = cache.reshape(pages, page_size * row // unit, unit).at[page, byte // unit]
-    stored = rows.get(mode="clip", out_sharding=explicit_sharding(slots))
-    return kv_format.decode(stored.reshape(*slots.shape, kv_heads, row), scale)
+    stored = rows.get(mode="clip", out_sharding=gather_sharding(slots, cache))
+    return stored.reshape(*slots.shape, kv_heads, row)
 
 
 def write_rows(

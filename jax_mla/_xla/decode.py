@@ -1,40 +1,25 @@
 """Attention over latent rows: dense paged decode, and sparse attention."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_mla._formats import E4M3, FP8, Format
-from jax_mla._masks import Owners
+from jax_mla._reach import Reach, key_capacity
 from jax_mla._settings import DecodeSettings
 from jax_mla._transforms import Operands, vary_like
 from jax_mla._xla.cache import read_rows
-from jax_mla._xla.rows import join_parts
+from jax_mla._xla.rows import BLOCK_ELEMENTS, join_parts, map_chunks
 from jax_mla._xla.softmax import OnlineSoftmax, product, sink_factor
 
-# Gathered rows and logits of one step of a loop, across the batch.
-_BLOCK_ELEMENTS = 2**25
-_FEWEST_KEYS, _MOST_KEYS = 16, 1024
+_FEWEST_KEYS, _MOST_KEYS, _INVARIANT_KEYS = 16, 1024, 512
 
 _State = tuple[OnlineSoftmax, jax.Array]
 """The softmax so far, and which requests are invalid."""
 _Lookup = Callable[[jax.Array], tuple[jax.Array, jax.Array, jax.Array]]
 """For some keys of each request: their slots, which queries see them, and whether they invalidate it."""
-
-
-class _Requests(NamedTuple):
-    """Dense requests, or ragged queries that each count as one."""
-
-    table_row: jax.Array
-    start: jax.Array
-    length: jax.Array
-    invalid: jax.Array
-    first_new_key: jax.Array
-    positions: jax.Array
-    """`[batch, q_len]`."""
-    tree: jax.Array | None
 
 
 def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...]:
@@ -58,62 +43,45 @@ def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...
 
 
 def _dense(q: jax.Array, operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...]:
-    batch, q_len, _, _ = q.shape
-    lengths = operands["lengths"]
-    requests = _Requests(
-        jnp.arange(batch),
-        operands.get("starts", jnp.zeros_like(lengths)),
-        lengths,
-        jnp.zeros(batch, bool),
-        lengths - q_len,
-        lengths[:, None] + jnp.arange(-q_len, 0, dtype=jnp.int32),
-        operands.get("tree"),
+    rows = Reach.of(operands, settings.rule), operands.get("tree")
+    if not settings.batch_invariant:
+        return _attend_pages(q, *rows, operands, settings)
+    return _in_chunks(
+        lambda q, rows: _attend_pages(q, rows[0], rows[1], operands, settings), q, rows, operands, settings
     )
-    return _attend_pages(q, requests, operands, settings)
 
 
 def _ragged(q: jax.Array, operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...]:
-    owners, tree = Owners.from_boundaries(operands["cu_q"], len(q)), operands.get("tree")
-    starts = operands.get("starts", jnp.zeros_like(operands["lengths"]))
-    start, length = (jnp.pad(x, (0, 1))[owners.request] for x in (starts, operands["lengths"]))
-    invalid = owners.invalid if tree is None else owners.invalid | (owners.queries > tree.shape[2])
-    first = length - owners.queries
-    requests = _Requests(owners.request, start, length, invalid, first, (first + owners.place)[:, None], tree)
+    reach = Reach.of(operands, settings.rule)
     *results, invalid = _in_chunks(
-        lambda q, requests: _attend_pages(q, requests, operands, settings), q, requests, operands, settings
+        lambda q, rows: _attend_pages(q, rows[0], rows[1], operands, settings),
+        q,
+        (reach, operands.get("tree")),
+        operands,
+        settings,
     )
     # A wrong page spoils the whole request, whichever of its queries sees it.
-    spoiled = jax.ops.segment_max(invalid, owners.request, len(operands["cu_q"]))
-    return *results, spoiled[owners.request]
+    spoiled = jax.ops.segment_max(invalid, reach.request, len(operands["cu_q"]))
+    return *results, spoiled[reach.request]
 
 
 def _attend_pages(
-    q: jax.Array, requests: _Requests, operands: Operands, settings: DecodeSettings
+    q: jax.Array, reach: Reach, tree: jax.Array | None, operands: Operands, settings: DecodeSettings
 ) -> tuple[jax.Array, ...]:
-    cache, table = operands["cache"], operands["table"]
+    cache, table, capacity = operands["cache"], operands["table"], key_capacity(operands)
     pages, page_size, _, _ = cache.shape
-    capacity = table.shape[1] * page_size if pages and len(table) else 0
-    invalid = requests.invalid | (requests.length < 0) | (requests.length > capacity)
-    length = jnp.where(invalid, 0, requests.length)[:, None]
-    begins, ends = settings.rule.visible(requests.positions)
-    begins, ends = jnp.maximum(begins, requests.start[:, None]).clip(0, length), ends.clip(0, length)
-    first = begins.min(axis=1, keepdims=True, initial=capacity)
+    first = reach.begin.min(axis=1, keepdims=True, initial=capacity)
 
     def look_up(offsets: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         keys = first + offsets
-        visible = (begins[:, :, None] <= keys[:, None]) & (keys[:, None] < ends[:, :, None])
-        if requests.tree is not None:
-            # The first column stands for all earlier keys.
-            tree = jnp.pad(requests.tree, [(0, 0), (0, 0), (1, 0)], constant_values=True)
-            column = (keys - requests.first_new_key[:, None] + 1).clip(0, tree.shape[2] - 1)
-            visible &= jnp.take_along_axis(tree, column[:, None], axis=2)
-        page = table.at[requests.table_row[:, None], keys // page_size].get(mode="clip")
+        visible = reach.sees(keys, tree)
+        page = table.at[reach.request[:, None], keys // page_size].get(mode="clip")
         spoiled = visible.any(axis=1) & ((page < 0) | (page >= pages))
         return page * page_size + keys % page_size, visible, spoiled.any(axis=1)
 
-    state = _start(q, operands, settings, invalid)
+    state = _start(q, operands, settings, reach.invalid)
     softmax, invalid = _attend(
-        state, q, cache, settings.formats[0], look_up, ends - first, capacity, operands, settings
+        state, q, cache, settings.formats[0], look_up, reach.end - first, capacity, operands, settings
     )
     return *_finish(softmax), invalid
 
@@ -166,22 +134,17 @@ def _in_chunks(
     operands: Operands,
     settings: DecodeSettings,
 ) -> tuple[jax.Array, ...]:
-    """Returns `attend(q, per_token)` in bounded memory. The last chunk is padded with zeros."""
-    tokens, _, heads, dim = q.shape
-    chunk = max(min(_BLOCK_ELEMENTS // (128 * (dim + heads) + heads * settings.dim_v), tokens), 1)
-    chunks = -(-tokens // chunk)
-
-    def split(array: jax.Array) -> jax.Array:
-        padded = jnp.pad(array, [(0, chunks * chunk - tokens), *[(0, 0)] * (array.ndim - 1)])
-        return padded.reshape(chunks, chunk, *array.shape[1:])
+    """Returns `attend(q, per_token)` in bounded memory."""
+    _, _, heads, dim = q.shape
 
     def attend_chunk(arguments: tuple[jax.Array, Any]) -> tuple[jax.Array, ...]:
         out, *others = attend(*arguments)
         # A sink rounds once more otherwise.
         return out if "sink" in operands else out.astype(q.dtype), *others
 
-    results = jax.lax.map(attend_chunk, jax.tree.map(split, (q, per_token)))
-    return tuple(jax.lax.collapse(x, 0, 2)[:tokens] for x in results)
+    most = BLOCK_ELEMENTS // max(128 * (dim + heads) + heads * settings.dim_v, 1)
+    # XLA's order of summation depends on shapes.
+    return map_chunks(attend_chunk, (q, per_token), 1 if settings.batch_invariant else most)
 
 
 def _start(q: jax.Array, operands: Operands, settings: DecodeSettings, invalid: jax.Array) -> _State:
@@ -215,8 +178,12 @@ def _attend(
     batch, q_len, heads, dim = q.shape
     kv_heads = cache.shape[2]
     grouped = q.reshape(batch, q_len, kv_heads, heads // kv_heads, dim)
-    affordable = max(_BLOCK_ELEMENTS // max(batch * (kv_heads * dim + q_len * heads), 1), _FEWEST_KEYS)
-    block = min(1 << (affordable.bit_length() - 1), _MOST_KEYS, capacity)
+    affordable = max(BLOCK_ELEMENTS // max(batch * (kv_heads * dim + q_len * heads), 1), _FEWEST_KEYS)
+    block = min(
+        1 << (affordable.bit_length() - 1),
+        _MOST_KEYS,
+        _INVARIANT_KEYS if settings.batch_invariant else capacity,
+    )
     scale = settings.scale * operands["descale_q"][0] if "descale_q" in operands else settings.scale
     cache_scale = operands.get("descale_k") if kv_format is FP8 else None
 

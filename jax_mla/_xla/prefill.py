@@ -8,10 +8,8 @@ import jax.numpy as jnp
 from jax_mla._masks import SKIPPED, Sequences, Span, Tags, classify_tiles, pair_mask
 from jax_mla._settings import PrefillSettings, View
 from jax_mla._transforms import Operands, vary_like
-from jax_mla._xla.rows import join_parts
+from jax_mla._xla.rows import BLOCK_ELEMENTS, join_parts
 from jax_mla._xla.softmax import OnlineSoftmax, accumulator_dtype, product, sink_factor
-
-_BLOCK_LOGITS = 2**25  # Of one step, across batch and heads.
 
 
 def _tag_spans(span: Span, tokens: int, outside: int) -> Tags:
@@ -56,7 +54,7 @@ class _Blocked(NamedTuple):
         k = join_parts(settings.k.of(operands), operands.get("k_rope"))
         (batch, tokens_q, heads, _), (_, tokens_kv, kv_heads, _) = q.shape, k.shape
         if "cu_q" in operands:
-            sequences = Sequences.from_boundaries(operands["cu_q"], operands["cu_kv"], tokens_q, tokens_kv)
+            sequences = Sequences.of(operands, tokens_q, tokens_kv)
             q_tags, k_tags = (
                 _tag_spans(sequences.queries, tokens_q, -1),
                 _tag_spans(sequences.keys, tokens_kv, -2),
@@ -67,7 +65,7 @@ class _Blocked(NamedTuple):
         else:
             q_tags, k_tags = Tags.given_or_default(operands, tokens_q, tokens_kv)
             invalid = jnp.zeros((batch, tokens_q), bool)
-        affordable = max((_BLOCK_LOGITS // max(batch * heads, 1)).bit_length() // 2, 4)
+        affordable = max((BLOCK_ELEMENTS // max(batch * heads, 1)).bit_length() // 2, 4)
         block = min(1 << affordable, 512, max(tokens_q, tokens_kv))
         needed = (classify_tiles(q_tags, k_tags, settings.rule, block, block) != SKIPPED).any(axis=0)
         arrays = (
