@@ -15,7 +15,7 @@ import torch
 from tqdm import tqdm
 
 import jax_mla
-from benchmarks import cache, decode, prefill, report, sparse, timing
+from benchmarks import cache, decode, prefill, report, serving, sparse, timing, training
 from benchmarks.case import OURS, Case, Chain
 
 SUITES: dict[str, Sequence[Case]] = {
@@ -23,9 +23,20 @@ SUITES: dict[str, Sequence[Case]] = {
     "decode-options": decode.OPTIONS,
     "decode-models": decode.MODELS,
     "decode-fp8": decode.FP8,
+    "decode-mixed": serving.MIXED,
+    "decode-masks": decode.SERVING,
+    "decode-invariant": [*decode.INVARIANT, *sparse.INVARIANT],
     "sparse-decode": sparse.DECODE,
     "sparse-prefill": sparse.PREFILL,
     "sparse-models": sparse.MODELS,
+    "sparse-training": training.SPARSE,
+    "top-k": training.TOP_K,
+    "indexer": training.INDEXER,
+    "other-gpus": [
+        *(decode.MAIN[i] for i in (0, 3, 4, 9, 13)),
+        *(sparse.DECODE[i] for i in (0, 2, 3, 5)),
+        *(sparse.PREFILL[i] for i in (0, 2, 3)),
+    ],
     "cache": cache.MAIN,
     "prefill-forward": prefill.FORWARD,
     "prefill-backward": prefill.BACKWARD,

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 OURS = "jax_mla"
 XLA = "XLA"
+PLAIN = "Plain"
+"""jax_mla doing the same work without the option under test."""
 
 
 @dataclasses.dataclass

@@ -1,7 +1,7 @@
 """Dense paged decode, beside FlashMLA and plain XLA."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import flash_mla
 import jax
@@ -10,9 +10,10 @@ import torch
 
 import jax_mla
 from benchmarks import timing
-from benchmarks.case import OURS, XLA, Chain, Workload
+from benchmarks.case import OURS, PLAIN, XLA, Chain, Workload
 
 _PEER_PAGE_SIZE = 64  # The only one that FlashMLA takes.
+_WINDOW_CONTEXT = 131072
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +30,15 @@ class Decode:
     planned: bool = True
     skewed: bool = False
     """One request has `kv_len`, and the others 1/256 of that."""
+    option: Literal["", "window", "tree", "invariant", "prefix"] = ""
+    """None changes the result: the window picks `kv_len` keys out of 128K, and the tree is causal."""
+    prefix: int = 0
 
     def lengths(self) -> torch.Tensor:
         if self.skewed:
             return torch.tensor([self.kv_len] + [self.kv_len // 256] * (self.batch - 1)).int()
+        if self.option in ("window", "prefix"):
+            return torch.full([self.batch], self.kv_len).int()
         # Evenly spread from 0.5 to 1.5 times kv_len, so that the total does not depend on a seed.
         spread = 0.5 + (torch.randperm(self.batch) + 0.5) / self.batch
         return (spread * self.kv_len).int()
@@ -42,8 +48,11 @@ class Decode:
         lengths = self.lengths()
         keys, rows = int(lengths.sum()), self.q_len * self.heads
         dtype = torch.float8_e4m3fn if self.fp8 else torch.bfloat16
-        moved = (keys + self.batch * rows) * self.dim * dtype.itemsize + 2 * self.batch * rows * self.dim_v
-        table, pages = shuffled_table(lengths, self.page_size)
+        distinct_keys = keys - (self.batch - 1) * self.prefix
+        moved = (
+            distinct_keys + self.batch * rows
+        ) * self.dim * dtype.itemsize + 2 * self.batch * rows * self.dim_v
+        table, pages = shuffled_table(lengths, self.page_size, self.prefix)
         layers = [
             (
                 timing.normal(self.batch, self.q_len, self.heads, self.dim).to(dtype),
@@ -54,10 +63,22 @@ class Decode:
         lengths = lengths.cuda()
         causal = self.q_len > 1
 
-        def ours() -> Chain:
-            plan = jax_mla.get_mla_metadata(timing.to_jax(lengths) if self.planned else None, rows)
+        def ours(option: str = self.option) -> Chain:
+            own_table, own_lengths = timing.to_jax((table, lengths))
+            static: dict[str, Any] = {"causal": causal, "enable_batch_invariant": option == "invariant"}
+            traced: dict[str, Any] = {}
+            if option == "window":
+                skipped = _WINDOW_CONTEXT - self.kv_len
+                own_table = jnp.pad(own_table, [(0, 0), (skipped // self.page_size, 0)], constant_values=-1)
+                own_lengths, static["window"] = own_lengths + skipped, self.kv_len
+            elif option == "tree":
+                static["causal"] = False
+                traced["tree_mask"] = jnp.tile(jnp.tri(self.q_len, dtype=bool), (self.batch, 1, 1))
+            elif option == "prefix":
+                traced["shared_prefix_len"] = jnp.int32(self.prefix)
+            plan = jax_mla.get_mla_metadata(own_lengths if self.planned else None, rows)
 
-            def call(q: Any, cache: Any, table: Any, lengths: Any, plan: Any) -> Any:
+            def call(q: Any, cache: Any, table: Any, lengths: Any, plan: Any, traced: Any) -> Any:
                 return jax_mla.flash_mla_with_kvcache(
                     q,
                     cache,
@@ -66,11 +87,12 @@ class Decode:
                     self.dim_v,
                     plan[0],
                     plan[1],
-                    causal=causal,
+                    **static,
+                    **traced,
                     implementation="cuda",
                 )
 
-            return timing.jax_chain(call, *timing.to_jax((layers, table, lengths)), plan)
+            return timing.jax_chain(call, timing.to_jax(layers), own_table, own_lengths, plan, traced)
 
         def peer() -> Chain:
             plan, _ = flash_mla.get_mla_metadata()  # The first call fills it in, outside the timed graph.
@@ -93,8 +115,9 @@ class Decode:
         has_peer = self.page_size == _PEER_PAGE_SIZE and self.dim == 576
         contenders = {
             OURS: ours,
+            **({PLAIN: lambda: ours("")} if self.option else {}),
             **({"FlashMLA": peer} if has_peer else {}),
-            **({} if self.fp8 else {XLA: plain}),
+            **({} if self.fp8 or self.option else {XLA: plain}),
         }
         return Workload(moved, 2 * keys * rows * (self.dim + self.dim_v), contenders)
 
@@ -108,13 +131,15 @@ class Decode:
         return out, jax.nn.logsumexp(logits, axis=-1).swapaxes(1, 2)
 
 
-def shuffled_table(lengths: torch.Tensor, page_size: int) -> tuple[torch.Tensor, int]:
+def shuffled_table(lengths: torch.Tensor, page_size: int, prefix: int = 0) -> tuple[torch.Tensor, int]:
     """Returns a block table on the GPU, and the number of pages that it uses."""
     counts = (lengths + page_size - 1) // page_size
     live = torch.arange(int(counts.max())) < counts[:, None]
     table = torch.zeros(live.shape, dtype=torch.int32)
-    table[live] = torch.randperm(int(counts.sum())).int()
-    return table.cuda(), int(counts.sum())
+    live[1:, : prefix // page_size] = False
+    table[live] = torch.randperm(int(live.sum())).int()
+    table[1:, : prefix // page_size] = table[0, : prefix // page_size]
+    return table.cuda(), int(live.sum())
 
 
 MAIN = [
@@ -145,6 +170,15 @@ OPTIONS = [
     for case in (Decode(128, 1, 128, 4096), Decode(128, 1, 16, 4096), Decode(1, 1, 16, 8192))
     for change in list[dict[str, Any]]([{}, {"page_size": 16}, {"page_size": 1}, {"planned": False}])
 ]
+
+SERVING = [
+    *(Decode(batch, 1, heads, 4096, option="window") for batch, heads in ((128, 128), (128, 16), (1, 16))),
+    *(Decode(*shape, option="tree") for shape in ((32, 4, 16, 8192), (32, 16, 16, 2048), (1, 8, 128, 8192))),
+    Decode(64, 1, 16, 17408, option="prefix", prefix=16384),
+    Decode(32, 2, 128, 9216, option="prefix", prefix=8192),
+]
+
+INVARIANT = [dataclasses.replace(MAIN[i], option="invariant") for i in (0, 2, 3, 4, 16, 8, 9, 10, 11, 12)]
 
 MODELS = [
     Decode(3, 1, 2, 300),

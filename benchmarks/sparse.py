@@ -4,22 +4,38 @@ import dataclasses
 from typing import Any
 
 import flash_mla
+import jax
+import jax.numpy as jnp
 import torch
 
 import jax_mla
 from benchmarks import timing
-from benchmarks.case import OURS, Chain, Workload
+from benchmarks.case import OURS, PLAIN, XLA, Chain, Workload
 
 _PAGE_SIZE = 64
 _FEWEST_PEER_HEADS = 64  # FlashMLA takes 64 or 128, so it runs fewer heads padded.
 
 
-def _distinct_indices(lists: int, kv_len: int, topk: int) -> torch.Tensor:
+def distinct_indices(lists: int, kv_len: int, topk: int) -> torch.Tensor:
     return torch.rand(lists, kv_len, device="cuda").topk(topk, sorted=False).indices.int()
 
 
 def _padded(q: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.pad(q, (0, 0, 0, max(_FEWEST_PEER_HEADS - q.shape[-2], 0)))
+
+
+def _plain_attention(q: jax.Array, rows: jax.Array) -> Any:
+    """What one would write in JAX without this library, on each query's gathered rows."""
+    logits = (
+        jnp.einsum("...hd,...kd->...hk", q, rows, preferred_element_type=jnp.float32) * q.shape[-1] ** -0.5
+    )
+    return (jnp.einsum("...hk,...kd->...hd", jax.nn.softmax(logits).astype(q.dtype), rows[..., :512]),)
+
+
+def _plain_decode(q: jax.Array, indices: jax.Array, cache: jax.Array) -> Any:
+    codes, scales, rope = jnp.split(cache.reshape(-1, 656)[indices], [512, 528], axis=-1)
+    latent = codes.view(jnp.float8_e4m3fn).astype(jnp.float32) * scales.view(jnp.float32).repeat(128, axis=-1)
+    return _plain_attention(q, jnp.concatenate([latent.astype(q.dtype), rope.view(q.dtype)], axis=-1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +46,7 @@ class SparseDecode:
     kv_len: int
     topk: int
     kv_format: str = "v32"
+    invariant: bool = False
 
     def prepare(self) -> Workload:
         torch.manual_seed(0)
@@ -48,7 +65,7 @@ class SparseDecode:
             first_slots = (
                 (call * self.batch + torch.arange(self.batch, device="cuda")) % requests * self.kv_len
             )
-            positions = _distinct_indices(tokens, self.kv_len, self.topk).reshape(self.batch, self.q_len, -1)
+            positions = distinct_indices(tokens, self.kv_len, self.topk).reshape(self.batch, self.q_len, -1)
             layers.append(
                 (
                     timing.normal(self.batch, self.q_len, self.heads, dim),
@@ -56,10 +73,17 @@ class SparseDecode:
                 )
             )
 
-        def ours() -> Chain:
+        def ours(invariant: bool = self.invariant) -> Chain:
             def call(q: Any, indices: Any, cache: Any) -> Any:
                 return jax_mla.flash_mla_with_kvcache(
-                    q, cache, None, None, 512, indices=indices, implementation="cuda"
+                    q,
+                    cache,
+                    None,
+                    None,
+                    512,
+                    indices=indices,
+                    enable_batch_invariant=invariant,
+                    implementation="cuda",
                 )
 
             return timing.jax_chain(call, timing.to_jax(layers), cache)
@@ -77,9 +101,16 @@ class SparseDecode:
                 call, [(_padded(q), indices) for q, indices in layers], timing.to_torch(cache)
             )
 
-        return Workload(
-            moved, 2 * tokens * self.heads * self.topk * (dim + 512), {OURS: ours, "FlashMLA": peer}
-        )
+        def plain() -> Chain:
+            return timing.jax_chain(_plain_decode, timing.to_jax(layers[:6]), cache)
+
+        contenders = {
+            OURS: ours,
+            **({PLAIN: lambda: ours(False)} if self.invariant else {}),
+            "FlashMLA": peer,
+            **({XLA: plain} if self.kv_format == "v32" and not self.invariant else {}),
+        }
+        return Workload(moved, 2 * tokens * self.heads * self.topk * (dim + 512), contenders)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +131,7 @@ class SparsePrefill:
             (
                 timing.normal(self.q_len, self.heads, self.dim),
                 timing.normal(self.kv_len, 1, self.dim),
-                _distinct_indices(self.q_len, self.kv_len, self.topk)[:, None],
+                distinct_indices(self.q_len, self.kv_len, self.topk)[:, None],
             )
             for _ in range(timing.chain_length(moved, fewest=2))
         ]
@@ -123,9 +154,13 @@ class SparsePrefill:
 
             return timing.torch_chain(call, [(_padded(q), *rest) for q, *rest in layers])
 
-        return Workload(
-            moved, 2 * self.q_len * self.heads * self.topk * (self.dim + 512), {OURS: ours, "FlashMLA": peer}
-        )
+        def plain() -> Chain:
+            return timing.jax_chain(
+                lambda q, kv, indices: _plain_attention(q, kv[indices[:, 0], 0]), timing.to_jax(layers[:1])
+            )
+
+        contenders = {OURS: ours, "FlashMLA": peer, XLA: plain}
+        return Workload(moved, 2 * self.q_len * self.heads * self.topk * (self.dim + 512), contenders)
 
 
 DECODE = [
@@ -139,6 +174,8 @@ DECODE = [
     SparseDecode(128, 2, 64, 16384, 640, "v4"),
     SparseDecode(128, 2, 128, 16384, 1152, "v4"),
 ]
+
+INVARIANT = [dataclasses.replace(DECODE[i], invariant=True) for i in (0, 2, 5, 6)]
 
 PREFILL = [
     SparsePrefill(4096, 128, 8192, 2048),

@@ -1,0 +1,220 @@
+"""Sparse attention's backward pass, the top-k and the indexer, beside XLA."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+import jax_mla
+from benchmarks import timing
+from benchmarks.case import OURS, XLA, Chain, Workload
+from benchmarks.decode import shuffled_table
+from benchmarks.sparse import distinct_indices
+
+_PAGE_SIZE, _INDEX_DIM = 64, 128
+
+
+def _contenders(chain: Any) -> dict[str, Any]:
+    return {OURS: functools.partial(chain, "cuda"), XLA: functools.partial(chain, "xla")}
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseTraining:
+    """XLA is the portable path."""
+
+    operation: str
+    q_len: int
+    heads: int
+    kv_len: int
+    topk: int
+    dim: int = 576
+
+    def prepare(self) -> Workload:
+        torch.manual_seed(0)
+        layers = timing.to_jax(
+            [
+                (
+                    timing.normal(self.q_len, self.heads, self.dim),
+                    timing.normal(self.kv_len, 1, self.dim),
+                    distinct_indices(self.q_len, self.kv_len, self.topk)[:, None],
+                )
+                for _ in range(2)
+            ]
+        )
+        columns = {"backward": 3 * self.dim + 1024, "indexer_backward": 3 * self.dim}.get(
+            self.operation, self.dim
+        )
+        chain = functools.partial(getattr(self, self.operation), layers)
+        moved = sum(array.nbytes for array in layers[0])
+        return Workload(moved, 2 * self.q_len * self.heads * self.topk * columns, _contenders(chain))
+
+    def _pull_back(self, function: Any, layers: Any) -> Chain:
+        forward = jax.jit(lambda q, kv, indices: jax.vjp(lambda *x: function(*x, indices), q, kv))
+        return timing.jax_chain(
+            lambda result, pull_back: pull_back(result), [forward(*layer) for layer in layers]
+        )
+
+    def backward(self, layers: Any, implementation: Any) -> Chain:
+        def attend(q: Any, kv: Any, indices: Any) -> Any:
+            return jax_mla.flash_mla_sparse_fwd(
+                q, kv, indices, self.dim**-0.5, implementation=implementation
+            )[0]
+
+        return self._pull_back(attend, layers)
+
+    def probabilities(self, layers: Any, implementation: Any) -> Chain:
+        scale = self.dim**-0.5
+        return timing.jax_chain(
+            lambda q, kv, indices, lse: (
+                jax_mla.sparse_attention_probs(q, kv, indices, lse, scale, implementation=implementation),
+            ),
+            [
+                (q, kv, indices, jax_mla.flash_mla_sparse_fwd(q, kv, indices, scale)[2])
+                for q, kv, indices in layers
+            ],
+        )
+
+    def _scores(self, implementation: Any, q: Any, k: Any, indices: Any) -> Any:
+        return jax_mla.indexer_scores(q, k, q[..., 0], indices, implementation=implementation)
+
+    def indexer_scores(self, layers: Any, implementation: Any) -> Chain:
+        return timing.jax_chain(lambda *x: (self._scores(implementation, *x),), layers)
+
+    def indexer_backward(self, layers: Any, implementation: Any) -> Chain:
+        return self._pull_back(functools.partial(self._scores, implementation), layers)
+
+
+def _in_order(chain: Chain) -> Chain:
+    chain.first_results = [chain.first_results[0].sort().values]
+    return chain
+
+
+@dataclasses.dataclass(frozen=True)
+class TopK:
+    """XLA is `lax.top_k`."""
+
+    rows: int
+    kv_len: int
+    topk: int
+    crowded: bool = False
+    """The scores lie between 1000 and 1001, and so share their leading bits."""
+
+    def prepare(self) -> Workload:
+        torch.manual_seed(0)
+        moved = 4 * self.rows * (self.kv_len + self.topk)
+        draw = (lambda *shape, **where: 1000 + torch.rand(*shape, **where)) if self.crowded else torch.randn
+        layers = timing.to_jax(
+            [
+                (draw(self.rows, self.kv_len, device="cuda"),)
+                for _ in range(timing.chain_length(moved, fewest=2))
+            ]
+        )
+        contenders = {
+            OURS: lambda: timing.jax_chain(
+                lambda x: (jax_mla.top_k_indices(x, self.topk, implementation="cuda"),), layers
+            ),
+            XLA: lambda: _in_order(timing.jax_chain(lambda x: jax.lax.top_k(x, self.topk)[1:], layers[:2])),
+        }
+        return Workload(moved, 0, contenders)
+
+
+@dataclasses.dataclass(frozen=True)
+class Indexer:
+    """Decode from an `index_fp8` cache, or with one request, prefill over packed FP8 keys."""
+
+    batch: int
+    q_len: int
+    heads: int
+    kv_len: int
+    topk: int
+    fp8_q: bool = True
+
+    def prepare(self) -> Workload:
+        torch.manual_seed(0)
+        queries = self.batch * self.q_len
+        moved = self.batch * self.kv_len * 132 + queries * (self.heads * _INDEX_DIM + 4 * self.topk)
+        lengths = torch.full([self.batch], self.kv_len).int()
+        table, pages = shuffled_table(lengths, _PAGE_SIZE)
+        is_prefill = self.batch == 1 and self.q_len > 1
+
+        def layer() -> tuple[Any, ...]:
+            q, weights, keys = timing.to_jax(
+                (
+                    timing.normal(self.batch, self.q_len, self.heads, _INDEX_DIM),
+                    timing.normal(self.batch, self.q_len, self.heads).float(),
+                    timing.normal(pages, _PAGE_SIZE, 1, _INDEX_DIM),
+                )
+            )
+            keys = (
+                keys.reshape(-1, _INDEX_DIM).astype(jnp.float8_e4m3fn)
+                if is_prefill
+                else jax_mla.quantize_k_cache(keys, "index_fp8")
+            )
+            return q.astype(jnp.float8_e4m3fn) if self.fp8_q else q, keys, weights
+
+        layers = [layer() for _ in range(timing.chain_length(moved, fewest=2) if not is_prefill else 2)]
+        where = timing.to_jax(
+            {"k_scale": torch.rand(self.kv_len, device="cuda") + 1}
+            if is_prefill
+            else {"block_table": table, "cache_seqlens": lengths.cuda()}
+        )
+
+        def ours() -> Chain:
+            def call(q: Any, k: Any, weights: Any, where: Any) -> Any:
+                return (jax_mla.lightning_indexer(q, k, weights, self.topk, **where, implementation="cuda"),)
+
+            return timing.jax_chain(call, layers, where)
+
+        def plain() -> Chain:
+            return _in_order(timing.jax_chain(self.plain_indexer, layers[:2], where))
+
+        pairs = queries * (self.kv_len - (self.q_len - 1) // 2)
+        contenders = {OURS: ours, **({} if is_prefill else {XLA: plain})}
+        return Workload(moved, 2 * pairs * self.heads * _INDEX_DIM, contenders)
+
+    def plain_indexer(self, q: jax.Array, cache: jax.Array, weights: jax.Array, where: Any) -> Any:
+        """What one would write in JAX without this library."""
+        pages = cache.reshape(len(cache), -1)[where["block_table"]]
+        codes, scales = jnp.split(pages, [_PAGE_SIZE * _INDEX_DIM], axis=-1)
+        keys = codes.view(jnp.float8_e4m3fn).reshape(self.batch, -1, _INDEX_DIM).astype(jnp.bfloat16)
+        products = jnp.einsum(
+            "bqhd,bkd->bqhk", q.astype(jnp.bfloat16), keys, preferred_element_type=jnp.float32
+        )
+        scores = (weights[..., None] * jax.nn.relu(products)).sum(axis=2) * scales.view(jnp.float32).reshape(
+            self.batch, 1, -1
+        )
+        ends = where["cache_seqlens"][:, None] - jnp.arange(self.q_len)[::-1]
+        return jax.lax.top_k(
+            jnp.where(jnp.arange(self.kv_len) < ends[..., None], scores, -jnp.inf), self.topk
+        )[1:]
+
+
+SPARSE = [
+    SparseTraining("backward", 4096, 128, 8192, 2048),
+    SparseTraining("backward", 4096, 64, 32768, 2048),
+    SparseTraining("backward", 3000, 16, 3000, 512, dim=512),
+    SparseTraining("probabilities", 4096, 128, 8192, 2048),
+    SparseTraining("indexer_scores", 4096, 64, 8192, 2048, dim=128),
+    SparseTraining("indexer_backward", 4096, 64, 8192, 2048, dim=128),
+]
+
+TOP_K = [
+    TopK(64, 131072, 2048),
+    TopK(4096, 32768, 2048),
+    TopK(64, 131072, 2048, crowded=True),
+    TopK(1, 2**21, 2048),
+    TopK(2, 8000, 2048),
+    TopK(20000, 3000, 512),
+]
+
+INDEXER = [
+    Indexer(64, 1, 64, 32768, 2048),
+    Indexer(1, 4096, 64, 32768, 2048),
+    Indexer(64, 1, 64, 32768, 2048, fp8_q=False),
+    Indexer(1, 4096, 64, 32768, 2048, fp8_q=False),
+    Indexer(1, 1, 64, 131072, 2048),
+    Indexer(24, 3, 32, 12800, 2048),
+]
