@@ -72,6 +72,6 @@ class LanguageModel(nnx.Module):
 
 @jax.jit
 def shortfall(model: LanguageModel, tokens: jax.Array) -> jax.Array:
-    """Without a cache: how far the logit of each token after the first is below the best. Zero if it is the best."""
+    """Without a cache: how far the logit of each token after the first is below the best."""
     logits = model(tokens[:, :-1])
     return logits.max(axis=-1) - jnp.take_along_axis(logits, tokens[:, 1:, None], axis=-1)[..., 0]

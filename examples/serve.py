@@ -30,7 +30,7 @@ class Request:
 
 
 def pack(active: list[Request]) -> tuple[np.ndarray, ...]:
-    """Gives the step's tokens to the requests in order. A long prompt takes several steps, and spare slots idle."""
+    """Gives the step's tokens to the requests in order. A long prompt takes several steps."""
     tokens: list[int] = []
     table, lengths, counts = (
         np.zeros((SLOTS, MAX_PAGES), np.int32),

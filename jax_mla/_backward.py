@@ -17,8 +17,8 @@ def fold_cotangents(
 ) -> tuple[Operands, jax.Array | None]:
     """Returns the operands `d_out`, `lse` and `delta`, and the sink's gradient. Heads are `lse`'s last axis.
 
-    With dP = d_out . v, a logit's gradient is P * (dP - delta). A sink scales d_out, and the share of attention
-    that it takes depends on lse. So the back ends need to know of neither.
+    With dP = d_out . v, a logit's gradient is P * (dP - delta). A sink scales d_out, and the share of
+    attention that it takes depends on lse. So the back ends need to know of neither.
     """
     has_keys = ~jnp.isinf(lse)
     delta = jnp.where(has_keys, (d_out.astype(lse.dtype) * out.astype(lse.dtype)).sum(axis=-1), 0)

@@ -30,7 +30,7 @@ _OPERAND_AXES = {
 
 
 def multiply(operands: Operands, product: Product, scale: float, backend: Backend) -> tuple[jax.Array, ...]:
-    """Forward, returns f32 `[tokens, topk]`. Backward, the gradients of `q`, of any `q_rope`, and of `rows`."""
+    """Forward, returns f32 `[tokens, topk]`. Backward, the gradients of `q`, any `q_rope`, and `rows`."""
     like = (
         [name for name in ("q", "q_rope", "rows") if name in operands] if product.is_backward else ["indices"]
     )
@@ -83,7 +83,7 @@ def _index_scores(operands: Operands, backend: Backend) -> jax.Array:
 
 
 def _index_scores_backward(backend: Backend, operands: Operands, d_scores: jax.Array) -> tuple[Any]:
-    # relu(q . k) is q . k where it is positive, so the gradient of a head's unweighted query gives its weight's too.
+    # relu(q . k) is q . k where it is positive, so an unweighted query's gradient gives its weight's too.
     q, weights = operands["q"], sharded_like(operands["weights"][..., None], operands["q"])
     inputs = {name: operands[name] for name in ("q", "rows", "indices")}
     inputs |= {"weighted_q": (q * weights).astype(q.dtype), "d_scores": d_scores}

@@ -108,7 +108,7 @@ def _choose_across_pages(
 
 
 def choose_keys(operands: Operands, settings: IndexerSettings, backend: Backend) -> jax.Array:
-    """`q` is `[rows, q_len, heads, dim]`, with `ends [rows, q_len]`. Without `sources`, each row has its table."""
+    """`q` is `[rows, q_len, heads, dim]`, `ends` `[rows, q_len]`. Without `sources`, each row has a table."""
     paged = "table" in operands
     axes = Axes(
         {

@@ -55,8 +55,8 @@ class PageShard(NamedTuple):
 class OwnPages:
     """A block table in which a shard has moved its own pages to the front.
 
-    That keeps their order, so each query still sees one interval of keys, and the work falls with the number of
-    shards.
+    That keeps their order, so each query still sees one interval of keys, and the work falls with the number
+    of shards.
     """
 
     table: jax.Array

@@ -1,4 +1,4 @@
-"""Sparse prefill as one differentiable operation: decode's kernels forward, and gathered products backward."""
+"""Sparse prefill as one differentiable operation: decode's kernels forward, gathered products backward."""
 
 import functools
 from typing import Any

@@ -299,7 +299,7 @@ def _partition_automatically(
 
 
 def fold_vmap(kernel: Operation, axes: Axes) -> Operation:
-    """Returns `kernel` with a `vmap` rule. A result leads with the batch, or is the gradient of the only pool."""
+    """Returns `kernel` with a `vmap` rule. A result leads with the batch, or is the only pool's gradient."""
     has_pool_result = any(result.split()[0] != BATCH for result in axes.results)
 
     @custom_vmap

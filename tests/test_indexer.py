@@ -1,4 +1,4 @@
-"""The lightning indexer. Inputs are small integers, so that scores are exact in every dtype, and often tied."""
+"""The lightning indexer. Inputs are small integers, so scores are exact in every dtype, and often tied."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""Sparse attention's gradients, its probabilities and the indexer's scores. Whatever takes no part holds NaN."""
+"""Sparse attention's gradients, its probabilities and the indexer's scores. Unused inputs hold NaN."""
 
 import dataclasses
 import functools

@@ -53,8 +53,9 @@ __device__ inline float largest_of(const float (&scores)[kFloats], int half) {
 // The reference need not be a row's maximum, only close enough that no weight overflows. So a tile is first
 // weighed against the old reference, and the maximum is sought only if the weights come out large.
 struct OnlineSoftmax {
-  // The reference moves only if the maximum is this far above it. Weights stay far below fp16's limit.
-  static constexpr float kSlack = 8.f;
+  // The reference moves only if the maximum is this far above it. A weight that outweighs all the others must
+  // move it: it is then exactly 1, and its rounding does not scale the whole row.
+  static constexpr float kSlack = 2.f;
 
   // Finite, so that a fully masked tile gives weights of zero rather than NaN.
   float reference[2] = {-FLT_MAX, -FLT_MAX};

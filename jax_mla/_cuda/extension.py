@@ -41,7 +41,8 @@ def why_not_hopper() -> str | None:
     ]
     if not (forced or others):
         return None
-    return f"this kernel needs a Hopper GPU (compute capability 9.0), and {[*others, 'JAX_MLA_KERNELS is sm80'][0]}"
+    cause = others[0] if others else "JAX_MLA_KERNELS is sm80"
+    return f"this kernel needs a Hopper GPU (compute capability 9.0), and {cause}"
 
 
 @functools.cache

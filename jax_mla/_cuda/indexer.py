@@ -26,7 +26,8 @@ def why_no_indexer(q: jax.Array, keys: jax.Array, width: int) -> str | None:
     if len(sixteen_bit) > 1 or not sixteen_bit <= set(map(jnp.dtype, KERNEL_DTYPES)):
         return f"the kernels take bfloat16, float16 or float8_e4m3fn, and q is {q.dtype} with k {keys.dtype}"
     if q.shape[-1] != _DIM or q.shape[-2] > _MAX_HEADS:
-        return f"the indexer's kernel takes up to {_MAX_HEADS} heads of {_DIM}, not {q.shape[-2]} of {q.shape[-1]}"
+        heads, dim = q.shape[-2:]
+        return f"the indexer's kernel takes up to {_MAX_HEADS} heads of {_DIM}, not {heads} of {dim}"
     if keys.dtype.itemsize > 1 and keys.shape[-1] % 8:
         return f"the kernels need a cache's rows to be a multiple of 8 wide, not {keys.shape[-1]}"
     return why_no_top_k(np.dtype(np.float32), width)

@@ -24,8 +24,8 @@ def scan_chunks(
 ) -> Any:
     """Like `lax.scan`, over equal chunks of at most `most` rows.
 
-    Padding would copy the inputs, so the last chunk overlaps the one before instead. `step(carry, chunk, is_new)`
-    is told which rows it has not seen yet.
+    Padding would copy the inputs, so the last chunk overlaps the one before instead.
+    `step(carry, chunk, is_new)` is told which rows it has not seen yet.
     """
     leaves = jax.tree.leaves(rows)
     count = len(leaves[0])

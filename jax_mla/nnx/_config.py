@@ -12,7 +12,7 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Yarn:
-    """YaRN (Peng et al., 2023): stretches the slow rotations by `factor`. Fields are named as in `config.json`."""
+    """YaRN (Peng et al., 2023): stretches the slow rotations by `factor`. Fields are as in `config.json`."""
 
     factor: float
     original_max_position_embeddings: int
@@ -122,7 +122,7 @@ class MLAConfig:
         return (self.nope_dim + self.rope_dim) ** -0.5 * (self.yarn.logit_gain if self.yarn else 1)
 
     def rotate(self, x: jax.Array, positions: jax.Array, interleaved: bool) -> jax.Array:
-        """Applies RoPE to `x [*positions, ..., rope_dim]`. The pairs' first members come first in the result."""
+        """Applies RoPE to `x [*positions, ..., rope_dim]`. The result has the pairs' first members first."""
         pairs = self.rope_dim // 2
         frequencies = float(self.rope_theta) ** (-np.arange(pairs) / pairs)
         if self.yarn:

@@ -212,8 +212,8 @@ class MultiHeadLatentAttention(nnx.Module):
     ) -> tuple[jax.Array, LayerCache]:
         """`decode` on ragged requests, by a way that is faster for chunks of some hundred tokens and more.
 
-        It expands the cached rows to keys and values for each head. `max_keys` is static: room for the lengths of
-        all requests that have new tokens. One that does not fit gets NaN.
+        It expands the cached rows to keys and values for each head. `max_keys` is static: room for the
+        lengths of all requests that have new tokens. One that does not fit gets NaN.
         """
         if self.indexer:
             return self.decode(x, cache, block_table, cache_seqlens, cu_seqlens_q=cu_seqlens_q)
@@ -325,7 +325,8 @@ class MultiHeadLatentAttention(nnx.Module):
         if not with_loss:
             return out, None
         probabilities = jax_mla.sparse_attention_probs(*inputs, lse, scale, **options)
-        return out, divergence(probabilities, jax_mla.indexer_scores(*projected.for_indexer, indices, **options))
+        scores = jax_mla.indexer_scores(*projected.for_indexer, indices, **options)
+        return out, divergence(probabilities, scores)
 
 
 def _fp8_or_none(cache: jax.Array) -> str | None:

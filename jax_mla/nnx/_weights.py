@@ -106,8 +106,8 @@ def load_hugging_face_weights(
 
     Args:
       layer: Its weights keep their dtype and sharding.
-      source: A safetensors file, a folder of them, or arrays by name. FP8 weights come with a `weight_scale_inv`
-        for each block of 128 by 128, as DeepSeek's do.
+      source: A safetensors file, a folder of them, or arrays by name. FP8 weights come with a
+        `weight_scale_inv` for each block of 128 by 128, as DeepSeek's do.
       prefix: The layer's name, such as `"model.layers.0.self_attn"`.
     """
     prefix = _under(prefix)
