@@ -100,7 +100,7 @@ def dense_prefill(draw, implementation):
 
 def sparse_gradients(draw, implementation):
     sizes = (
-        2 + draw.size(12),
+        8 + draw.size(12),  # The bound compares worst rows, which takes several.
         draw(1, 5, 64, 65, 128),
         8 + draw.size(500),
         draw(*LATENT_DIMS),
