@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
@@ -26,7 +27,7 @@ class DecodeCase:
     dim_v: int
 
     def run(self, implementation, *plan, **options):
-        return jax_mla.flash_mla_with_kvcache(
+        results = jax_mla.flash_mla_with_kvcache(
             self.q,
             self.cache,
             self.table,
@@ -36,6 +37,7 @@ class DecodeCase:
             implementation=implementation,
             **options,
         )
+        return jax.block_until_ready(results)  # A CPU may read the arrays in place, and tests change them.
 
     def expected(self, softmax_scale=None, causal=False, attn_sink=None, round_to=None, **masks):
         masks = {name: value for name, value in masks.items() if name not in SPEED_OPTIONS}

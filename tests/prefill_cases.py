@@ -43,7 +43,9 @@ class PrefillCase:
     def run(self, implementation, q=None, k=None, **more):
         options = tuple((self.options | more | {"implementation": implementation}).items())
         inputs = (self.q if q is None else q, self.k if k is None else k, self.v, self.sink)
-        return _results_and_gradients(self.function, options, inputs, self.indices, (self.d_out, self.d_lse))
+        cotangents = self.d_out, self.d_lse
+        results = _results_and_gradients(self.function, options, inputs, self.indices, cotangents)
+        return jax.block_until_ready(results)  # A CPU may read the arrays in place, and tests change them.
 
     def expected(self, round_to=None):
         like = {"out": self.d_out, "dq": self.q, "dk": self.k, "dv": self.v, "d_sink": self.d_lse}

@@ -3,6 +3,7 @@
 import re
 import types
 import warnings
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -77,7 +78,7 @@ def test_unsupported_calls_raise_or_warn_once(monkeypatch, shape, options, reaso
     case = make_case([10], **shape)
     with pytest.raises(ValueError, match=reason):
         case.run("cuda", **options)
-    monkeypatch.setattr(extension, "nvidia_devices", lambda: ["a GPU"])
+    monkeypatch.setattr(extension, "nvidia_devices", lambda: [SimpleNamespace(compute_capability="9.0")])
     _backend._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
