@@ -176,6 +176,8 @@ def test_a_pool_on_each_device_needs_no_collective(manual):
     results, collectives = run_and_list_collectives(on_shards, *placed)
     for i, pool in enumerate(pools):
         pool.assert_matches([np.asarray(x)[2 * i : 2 * i + 2] for x in results])
+    if "model" not in manual and jax.__version_info__ < (0, 11):
+        pytest.xfail("This shard_map gathers the Explicit axes that it leaves out, whatever its body.")
     assert not collectives
 
 
