@@ -1,5 +1,8 @@
 """What the backward passes of dense and sparse attention share."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
@@ -7,9 +10,17 @@ from jax.ad_checkpoint import checkpoint_name
 from jax_mla._transforms import Operands
 from jax_mla._xla.softmax import sink_factor
 
+SPARSE_DERIVATIVES_ERROR = "jax_mla's sparse attention has only first derivatives, in reverse mode."
 
-def named_for_remat(results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-    return tuple(checkpoint_name(result, "jax_mla") for result in results)
+
+def forward_rule(attend: Callable[..., tuple[jax.Array, ...]]) -> Callable[..., tuple[Any, Any]]:
+    """Saves `(operands, out, lse)` for the backward pass, with the results named for `remat` policies."""
+
+    def forward(operands: Operands, *static: Any) -> tuple[Any, Any]:
+        results = tuple(checkpoint_name(result, "jax_mla") for result in attend(operands, *static))
+        return results, (operands, *results[:2])
+
+    return forward
 
 
 def fold_cotangents(

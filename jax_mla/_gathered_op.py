@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mla._backend import Backend, on_backend, require_platform
+from jax_mla._backward import SPARSE_DERIVATIVES_ERROR
 from jax_mla._cuda import gathered as cuda
 from jax_mla._settings import Product
 from jax_mla._transforms import (
@@ -57,8 +58,8 @@ def multiply(operands: Operands, product: Product, scale: float, backend: Backen
             ),
         )
 
-    message = "jax_mla's sparse attention has only first derivatives, in reverse mode."
-    results = refuse_derivatives(distribute(on_shard, axes, (product, scale, backend)), message)(operands)
+    operation = distribute(on_shard, axes, (product, scale, backend))
+    results = refuse_derivatives(operation, SPARSE_DERIVATIVES_ERROR)(operands)
     if not product.is_backward:
         return results
     return tuple(sharded_like(result, operands[name]) for name, result in zip(like, results, strict=True))

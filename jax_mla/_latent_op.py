@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mla._backend import Backend, on_backend, require_platform
+from jax_mla._backward import SPARSE_DERIVATIVES_ERROR
 from jax_mla._checks import own_pages
 from jax_mla._cuda import decode as cuda
 from jax_mla._merge import merge_decoded
@@ -95,7 +96,7 @@ def attend(operands: Operands, settings: DecodeSettings, backend: Backend) -> tu
     cache_axes = f"{pages} _ {'heads' if operands['cache'].shape[2] > 1 else '_'} _"
     operation = refuse_derivatives(
         distribute(on_shard, _axes(operands, settings, cache_axes), (settings, backend)),
-        "jax_mla's sparse attention has only first derivatives, in reverse mode."
+        SPARSE_DERIVATIVES_ERROR
         if settings.wants_max_logits
         else "flash_mla_with_kvcache is not differentiable. Apply jax.lax.stop_gradient to its inputs.",
     )

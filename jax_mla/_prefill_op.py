@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mla._backend import Backend, on_backend, require_platform
-from jax_mla._backward import fold_cotangents, named_for_remat
+from jax_mla._backward import fold_cotangents, forward_rule
 from jax_mla._cuda import prefill as cuda
 from jax_mla._settings import PrefillSettings
 from jax_mla._transforms import (
@@ -97,11 +97,6 @@ def _attend(operands: Operands, settings: PrefillSettings, backend: Backend) -> 
     return _run(cuda.forward, xla.forward, axes, operands, settings, backend)
 
 
-def _attend_forward(operands: Operands, settings: PrefillSettings, backend: Backend) -> tuple[Any, Any]:
-    results = named_for_remat(_attend(operands, settings, backend))
-    return results, (operands, *results[:2])
-
-
 def _attend_backward(
     settings: PrefillSettings, backend: Backend, residuals: Any, cotangents: Any
 ) -> tuple[Any]:
@@ -132,4 +127,4 @@ def _attend_backward(
     return ({name: x if x is None else sharded_like(x, operands[name]) for name, x in gradients.items()},)
 
 
-_attend.defvjp(_attend_forward, _attend_backward)
+_attend.defvjp(forward_rule(_attend), _attend_backward)

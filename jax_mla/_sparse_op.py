@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jax_mla._backend import Backend, choose_backend
-from jax_mla._backward import fold_cotangents, named_for_remat
+from jax_mla._backward import fold_cotangents, forward_rule
 from jax_mla._gathered_op import multiply
 from jax_mla._latent_op import attend
 from jax_mla._settings import DecodeSettings, Product
@@ -31,11 +31,6 @@ def _attend(operands: Operands, settings: DecodeSettings, backend: Backend) -> t
     return out[:, 0], *(x[..., 0] for x in statistics)
 
 
-def _attend_forward(operands: Operands, settings: DecodeSettings, backend: Backend) -> tuple[Any, Any]:
-    results = named_for_remat(_attend(operands, settings, backend))
-    return results, (operands, *results[:2])
-
-
 def _attend_backward(
     settings: DecodeSettings, backend: Backend, residuals: Any, cotangents: Any
 ) -> tuple[Any]:
@@ -54,4 +49,4 @@ def _attend_backward(
     return (gradients,)
 
 
-_attend.defvjp(_attend_forward, _attend_backward)
+_attend.defvjp(forward_rule(_attend), _attend_backward)
