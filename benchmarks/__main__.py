@@ -15,7 +15,7 @@ import torch
 from tqdm import tqdm
 
 import jax_mla
-from benchmarks import cache, decode, prefill, report, serving, sparse, timing, training
+from benchmarks import cache, decode, prefill, report, serving, sparse, sweep, timing, training
 from benchmarks.case import OURS, Case, Chain
 
 SUITES: dict[str, Sequence[Case]] = {
@@ -42,6 +42,7 @@ SUITES: dict[str, Sequence[Case]] = {
     "prefill-backward": prefill.BACKWARD,
     "prefill-options": prefill.OPTIONS,
     "prefill-models": prefill.MODELS,
+    **sweep.SUITES,
 }
 _AGREEMENT = 0.02  # Relative RMS difference. Rounding to bf16 accounts for about a quarter of it.
 _FP8_AGREEMENT = 0.05  # FlashMLA rounds its probabilities to e4m3.
