@@ -31,6 +31,9 @@ file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*/*.cc csrc/*/*.cu)
 # These serve every GPU from Ampere on: as machine code for 8.x, and as PTX for the driver to compile on others.
 file(GLOB AMPERE_SOURCES CONFIGURE_DEPENDS csrc/latent/ampere_*.cu)
 list(REMOVE_ITEM SOURCES ${AMPERE_SOURCES} "${CMAKE_CURRENT_SOURCE_DIR}/csrc/latent/list_units.cu")
+# Otherwise ptxas scales a whole accumulator before it rounds any of it, and spills after every segment.
+set_source_files_properties(csrc/latent/wide_invariant.cu csrc/latent/wide_sparse_invariant.cu
+                            PROPERTIES COMPILE_OPTIONS -Xptxas=--register-usage-level=0)
 add_library(ampere OBJECT ${AMPERE_SOURCES})
 add_library(list_units OBJECT csrc/latent/list_units.cu)
 set_target_properties(ampere PROPERTIES CUDA_ARCHITECTURES 80)

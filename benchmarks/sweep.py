@@ -55,7 +55,7 @@ SUITES = {
                 ("indexer_scores", 32, 128),
                 ("indexer_backward", 8, 128),
             )
-            for q_len, kv_len, topk in ((8, 256, 64), (20000, 20000, 2048))
+            for q_len, kv_len, topk in ((8, 256, 64), (40000 if heads < 128 else 8000, 20000, 2048))
         ),
         *(TopK(*shape) for shape in ((1, 100, 16), (640, 131072, 2048), (7, 50000, 512))),
         *(

@@ -34,6 +34,7 @@ class SparseTraining:
 
     def prepare(self) -> Workload:
         torch.manual_seed(0)
+        moved = 2 * (self.q_len * self.heads + self.kv_len) * self.dim + 4 * self.q_len * self.topk
         layers = timing.to_jax(
             [
                 (
@@ -41,14 +42,13 @@ class SparseTraining:
                     timing.normal(self.kv_len, 1, self.dim),
                     distinct_indices(self.q_len, self.kv_len, self.topk)[:, None],
                 )
-                for _ in range(2)
+                for _ in range(2 if self.q_len > 1000 else 32)
             ]
         )
         columns = {"backward": 3 * self.dim + 1024, "indexer_backward": 3 * self.dim}.get(
             self.operation, self.dim
         )
         chain = functools.partial(getattr(self, self.operation), layers)
-        moved = sum(array.nbytes for array in layers[0])
         return Workload(moved, 2 * self.q_len * self.heads * self.topk * columns, _contenders(chain))
 
     def _pull_back(self, function: Any, layers: Any) -> Chain:

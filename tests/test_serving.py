@@ -84,15 +84,19 @@ def test_sparse_gives_the_same_bits_in_any_batch(implementation, heads):
         assert_same_bits(run([request]), [x[[request]] for x in whole])
 
 
-def test_invariant_scratch_past_the_limit_is_refused(built_extension):
-    shapes = [((8192, 1, 128, 576), "bfloat16"), ((9, 64, 1, 576), "bfloat16"), ((8192, 4096), "int32")]
-    with pytest.raises(ValueError, match="scratch for enable_batch_invariant"):
-        jax.eval_shape(
-            lambda *x: jax_mla.flash_mla_with_kvcache(
-                *x, x[2][:, 0], 512, **INVARIANT, implementation="cuda"
-            ),
-            *(jax.ShapeDtypeStruct(*shape) for shape in shapes),
-        )
+@pytest.mark.parametrize(("heads", "dtype"), [(16, "float16"), (20, "bfloat16"), (128, "float16")])
+def test_cuda_bits_do_not_depend_on_where_the_work_is_cut(hopper, heads, dtype):
+    case = make_case([9000, 2900], heads=heads, dtype=dtype, q_spread=6)
+    alone = jax.device_get(case.check("cuda", **INVARIANT))
+    random = np.random.default_rng(0)
+    crowd = members(case, random.integers(2, size=150))
+    for live in (3, 7, 20, 45, 90, 150):
+        whole = (np.arange(150) < live) & (random.random(150) < 0.7)
+        others = random.integers(crowd.lengths) * (np.arange(150) < live)
+        varied = dataclasses.replace(crowd, lengths=np.where(whole, crowd.lengths, others).astype(np.int32))
+        results = jax.device_get(varied.run("cuda", *varied.plan(), **INVARIANT))
+        which = (crowd.lengths[whole] == 2900).astype(int)
+        assert_same_bits([x[whole] for x in results], [x[which] for x in alone])
 
 
 def prefix_case(lengths, shared_pages=10, **shape):

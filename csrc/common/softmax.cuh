@@ -33,7 +33,8 @@ struct RowTotal {
 
 // The share of a row's attention that is left beside a sink with the natural logit `sink`.
 __device__ inline float sink_factor(float sink, float log2_sum_exp) {
-  return log2_sum_exp == -INFINITY ? 0.f : fast_reciprocal(1.f + fast_exp2(sink * kLog2E - log2_sum_exp));
+  return log2_sum_exp == -INFINITY ? 0.f
+                                   : fast_reciprocal(1.f + fast_exp2(fmaf(sink, kLog2E, -log2_sum_exp)));
 }
 
 // The largest of this thread's scores in one of its rows.

@@ -13,6 +13,20 @@ __device__ inline void store_if(bool condition, void* target, uint4 bytes) {
       "r"(bytes.x), "r"(bytes.y), "r"(bytes.z), "r"(bytes.w), "r"(int{condition}));
 }
 
+// Zeros unless `condition`.
+__device__ inline Fragment load_if(bool condition, const Fragment* source) {
+  Fragment f = {};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(f.word[0]), "+r"(f.word[1]), "+r"(f.word[2]), "+r"(f.word[3])
+               : "l"(source), "r"(int{condition}));
+  return f;
+}
+
+// The 128 bytes at `line` become undefined.
+__device__ inline void discard_line(void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
 // Adds atomically, without waiting for the old value.
 __device__ inline void add_atomically(float4* target, float4 four) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(four.x), "f"(four.y),

@@ -143,6 +143,33 @@ struct CodedRun {
     }
     return values;
   }
+
+  // Whether the codes are e4m3 without a NaN, and the scale is a bf16 below 256, as the writers' scales are.
+  __device__ bool is_simple() const {
+    uint32_t carries = 0;
+#pragma unroll
+    for (const uint32_t four : codes) carries |= (four & 0x7f7f7f7f) + 0x01010101;
+    return (kLayout.code_bits == 8) & !(carries & 0x80808080) & !(__float_as_uint(scale()) & 0xffff) &
+           (fabsf(scale()) < 256.f);
+  }
+
+  // The same result as decode if is_simple, in a third of the instructions where e4m3 has no conversion.
+  __device__ Fragment decode_simple(int half) const {
+    // A code's bits, four places lower in a bf16, are 2 ** -120 of its value.
+    const __nv_bfloat162 factor = __float2bfloat162_rn(scale() * 0x1p120f);
+    Fragment values;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t extended;  // With the sign, which __byte_perm cannot do.
+      asm("prmt.b32 %0, %1, 0, %2;"
+          : "=r"(extended)
+          : "r"(codes[(2 * half + i / 2) % std::size(codes)]), "r"(i % 2 ? 0xb3a2 : 0x9180));
+      const uint32_t bits = extended << 4 & 0x87f087f0;
+      const __nv_bfloat162 pair = __hmul2(reinterpret_cast<const __nv_bfloat162&>(bits), factor);
+      values.word[i] = reinterpret_cast<const uint32_t&>(pair);
+    }
+    return values;
+  }
 };
 
 }  // namespace jax_mla::latent

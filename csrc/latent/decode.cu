@@ -1,3 +1,4 @@
+#include <array>
 #include <vector>
 
 #include "common/tensor_map.h"
@@ -18,22 +19,31 @@ std::vector<RowTiling> tilings_for(const DecodeShape& shape) {
 }
 
 int64_t partial_lines(const DecodeShape& shape, const RowTiling& tiling) {
-  const int64_t slots = !shape.batch_invariant
-                            ? kMaxBlocks * kPartialsPerBlock
-                            : int64_t{shape.batch} * shape.kv_heads * tiling.cluster_blocks *
-                                  SegmentRule(shape, tiling).slots_per_request;
+  const int64_t slots =
+      kMaxBlocks * (shape.batch_invariant ? SegmentRule(shape, tiling).slots_per_block : kPartialsPerBlock);
   return slots * tiling.block_rows * (shape.dim_v / kSlabColumns);
 }
 
-// A causal mask over a few tokens hides too little to be worth leaving out.
-Kind kind_of(const DecodeParams& params) {
+// Whether units are other than all rows of a request against all its keys, which is what a plan assumes. A
+// causal mask over a few tokens hides too little to be worth leaving out.
+bool has_trimmed_units(const DecodeParams& params) {
   const MaskParams& mask = params.mask;
-  const bool masked = params.ragged || params.batch_invariant || mask.starts != nullptr ||
-                      mask.bounds != nullptr || mask.tree != nullptr ||
-                      mask.rule.before < MaskRule::kUnbounded || mask.rule.chunk > 0 ||
-                      (mask.rule.after == 0 && params.q_len > kWideTileKeys);
-  return params.sparse ? Kind::kSparse : masked ? Kind::kMasked : Kind::kPlain;
+  return params.ragged || mask.starts != nullptr || mask.bounds != nullptr ||
+         mask.rule.before < MaskRule::kUnbounded || mask.rule.chunk > 0 ||
+         (mask.rule.after == 0 && params.q_len > kWideTileKeys);
 }
+
+Kind kind_of(const DecodeParams& params) {
+  if (params.batch_invariant) return params.sparse ? Kind::kSparseInvariant : Kind::kInvariant;
+  if (params.sparse) return Kind::kSparse;
+  return has_trimmed_units(params) || params.mask.tree != nullptr ? Kind::kMasked : Kind::kPlain;
+}
+
+// In the order of Kind.
+template <Cores kCores, Kind kPlainAs = Kind::kPlain>
+constexpr std::array kLaunches = {launch_cores<kCores, kPlainAs>, launch_cores<kCores, Kind::kMasked>,
+                                  launch_cores<kCores, Kind::kSparse>, launch_cores<kCores, Kind::kInvariant>,
+                                  launch_cores<kCores, Kind::kSparseInvariant>};
 
 int element_bytes(const DecodeParams& params) { return params.element == ElementType::kE4m3 ? 1 : 2; }
 
@@ -89,9 +99,12 @@ Problem::Problem(const DecodeParams& params, const RowTiling& tiling)
                        ? CachePolicy::EVICT_FIRST
                        : CachePolicy::EVICT_NORMAL) {
   const int64_t lines = partial_lines(params, tiling);
-  partial_values = static_cast<Fp16*>(scratch);
-  partial_headers = reinterpret_cast<PartialHeader*>(partial_values + lines * kSlabColumns);
+  partial_values = static_cast<Fragment*>(scratch);
+  partial_headers = reinterpret_cast<PartialHeader*>(partial_values + lines * kSlabChunks);
   portions = reinterpret_cast<Portion*>(partial_headers + lines);
+  subtrees = reinterpret_cast<Subtrees*>(portions + kMaxBlocks * kPartialsPerBlock);
+  trimmed = has_trimmed_units(params);
+  if (trimmed) cuts = nullptr;
   if (!hopper) return;
   query_maps[0] = make_query_map(*this, q_nope, nope_dim);
   if (nope_dim < dim) query_maps[1] = make_query_map(*this, q_rope, dim - nope_dim);
@@ -103,7 +116,8 @@ Problem::Problem(const DecodeParams& params, const RowTiling& tiling)
 int64_t decode_scratch_bytes(const DecodeShape& shape) {
   int64_t lines = 0;
   for (const RowTiling& tiling : tilings_for(shape)) lines = std::max(lines, partial_lines(shape, tiling));
-  return lines * (kSlabBytes + sizeof(PartialHeader)) + kMaxBlocks * kPartialsPerBlock * sizeof(Portion);
+  return lines * (kSlabBytes + sizeof(PartialHeader)) +
+         kMaxBlocks * kPartialsPerBlock * (sizeof(Portion) + sizeof(Subtrees));
 }
 
 void launch_decode(const DecodeParams& params, cudaStream_t stream) {
@@ -112,14 +126,10 @@ void launch_decode(const DecodeParams& params, cudaStream_t stream) {
                "clearing max_logits");
   }
   for (const RowTiling& tiling : tilings_for(params)) {
-    using enum Kind;
-    using enum Cores;
-    constexpr decltype(&launch_cores<kWide, kPlain>) kLaunches[3][3] = {
-        {launch_cores<kNarrow, kPlain>, launch_cores<kNarrow, kMasked>, launch_cores<kNarrow, kSparse>},
-        {launch_cores<kWide, kPlain>, launch_cores<kWide, kMasked>, launch_cores<kWide, kSparse>},
-        {launch_cores<kAmpere, kMasked>, launch_cores<kAmpere, kMasked>, launch_cores<kAmpere, kSparse>}};
-    const Cores cores = !params.hopper ? kAmpere : tiling.block_rows == kWideRows ? kWide : kNarrow;
-    kLaunches[static_cast<int>(cores)][static_cast<int>(kind_of(params))](Problem(params, tiling), stream);
+    const auto launches = !params.hopper                   ? kLaunches<Cores::kAmpere, Kind::kMasked>
+                          : tiling.block_rows == kWideRows ? kLaunches<Cores::kWide>
+                                                           : kLaunches<Cores::kNarrow>;
+    launches[static_cast<int>(kind_of(params))](Problem(params, tiling), stream);
   }
 }
 

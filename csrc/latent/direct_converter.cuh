@@ -11,8 +11,7 @@ struct DirectConverter : KeyWarp<Core> {
   using Base::problem, Base::keys, Base::shared, Base::producer, Base::warp, Base::kv_head;
   using Run = CodedRun<kFormat>;
   static constexpr int kCodedSlabs = KeyConverter<Core, kFormat>::kCodedSlabs;
-  static_assert(Core::kTileKeys / Core::kKeyWarps == 2 * kAtomRows,
-                "one group loads while the other is decoded");
+  static_assert(Core::kTileKeys / Core::kKeyWarps == kAtomRows, "a warp takes one group of each tile");
 
   // A lane takes 16 columns of each slab of one row.
   struct Group {
@@ -21,18 +20,15 @@ struct DirectConverter : KeyWarp<Core> {
   };
 
   __device__ void run(const Piece& piece, int cache) {
-    Source<Core> source(problem, piece, cache, 2 * kAtomRows * warp + lane_index() % kAtomRows);
-    Group upper = load(source.next(kAtomRows));
+    Source<Core> source(problem, piece, cache, kAtomRows * warp + lane_row());
+    const int tiles = warp_uniform(piece.stretches[cache].tiles);
+    Group group = load(source.next(Core::kTileKeys));
 #pragma unroll 1
-    for (int tiles_left = warp_uniform(piece.stretches[cache].tiles); tiles_left > 0; --tiles_left) {
-      const Group lower = load(source.next(Core::kTileKeys - kAtomRows));
-      producer.await(0);
-      store(upper, 2 * warp);
-      const int slot = source.next(kAtomRows);
-      upper = load(tiles_left > 1 ? slot : kNoSlot);
-      store(lower, 2 * warp + 1);
-      producer.publish(0);
-      producer.cursor.advance();
+    for (int tiles_left = tiles; tiles_left > 0; --tiles_left) {
+      const int slot = source.next(Core::kTileKeys);
+      const Group next = load(tiles_left > 1 ? slot : kNoSlot);
+      store(group);
+      group = next;
     }
   }
 
@@ -42,7 +38,7 @@ struct DirectConverter : KeyWarp<Core> {
     if (slot < 0) return group;
     const uint8_t* body = keys.cache.template body<kFormat>(slot, kv_head);
     const uint8_t* scales = keys.cache.template scales<kFormat>(slot);
-    const int first_column = lane_index() / kAtomRows * kRunColumns;
+    const int first_column = lane_index() % 4 * kRunColumns;
     const float single_scale = keys.cache.single_scale();
 #pragma unroll
     for (int slab = 0; slab < kCodedSlabs; ++slab) {
@@ -54,15 +50,29 @@ struct DirectConverter : KeyWarp<Core> {
     return group;
   }
 
-  __device__ void store(const Group& group, int index) const {
-    const SharedAddress rows = shared.stage(producer.cursor.stage) + index * Core::Ring::kGroupBytes;
+  __device__ void store(const Group& group) {
+    bool simple = true;
+#pragma unroll
+    for (const Run& run : group.runs) simple &= run.is_simple();
+    producer.await(0);
+    if (__all_sync(kAllLanes, simple)) [[likely]] {
+      store_decoded(group, [](const Run& run, int half) { return run.decode_simple(half); });
+    } else {
+      store_decoded(group, [](const Run& run, int half) { return run.decode(half); });
+    }
+    producer.publish(0);
+    producer.cursor.advance();
+  }
+
+  template <class Decode>
+  __device__ void store_decoded(const Group& group, Decode decode) const {
+    const SharedAddress rows = shared.stage(producer.cursor.stage) + warp * Core::Ring::kGroupBytes;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const SharedAddress own =
-          rows + swizzled_offset(lane_index() % kAtomRows, lane_index() / kAtomRows * 2 + half);
+      const SharedAddress own = rows + swizzled_offset(lane_row(), lane_column() + half);
 #pragma unroll
       for (int slab = 0; slab < Core::kKeySlabs; ++slab) {
-        const Fragment values = slab < kCodedSlabs ? group.runs[slab].decode(half) : group.tail[half];
+        const Fragment values = slab < kCodedSlabs ? decode(group.runs[slab], half) : group.tail[half];
         store_shared(own + slab * kAtomBytes, from_bf16<typename Core::Element>(values).word);
       }
     }

@@ -1,8 +1,7 @@
 // Writes a piece's result: to the output if it covers its whole unit, else to a slot for the merge.
 #pragma once
 
-#include "common/softmax.cuh"
-#include "common/store.cuh"
+#include "latent/partial.cuh"
 #include "latent/piece.cuh"
 
 namespace jax_mla::latent {
@@ -33,12 +32,12 @@ struct LargestScores {
   }
 
   // The result starts with all bits set, which loses to anything in both of these orders.
-  __device__ void store(const Problem& problem, const Piece& piece, int first_row) const {
+  __device__ void store(const Problem& problem, const Piece& piece, float scale_log2, int first_row) const {
     if (problem.max_logits == nullptr) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + 8 * half + lane_row();
-      const int bits = __float_as_int(piece.invalid ? NAN : row_max(largest[half]) * piece.scale_log2 * kLn2);
+      const int bits = __float_as_int(piece.invalid ? NAN : row_max(largest[half]) * scale_log2 * kLn2);
       if (lane_column() != 0 || !problem.has_row(piece.block, row)) continue;
       float* target = problem.max_logits + problem.query_row(piece.block, row).index;
       if (bits >= 0) {
@@ -50,64 +49,60 @@ struct LargestScores {
   }
 };
 
-// Called by a warp that holds the 16 rows from `first_row`. The values are divided into `kParts` equal parts,
-// and it holds the slabs from `first_slab` on of each.
+// Called by a warp that holds the 16 rows from `first_row`, after each segment. See slab_of for its columns.
 template <class Shape, int kParts, int kFloats>
-__device__ inline void store_piece(const Problem& problem, const Piece& piece, const float (&output)[kFloats],
-                                   const RowTotal (&totals)[2], int first_row, int first_slab,
-                                   StagingAtom& staging) {
-  constexpr int kOwnSlabs = 2 * kFloats / kSlabColumns, kPartSlabs = kOwnSlabs / kParts;
-  static_assert(kOwnSlabs <= 4, "the four lanes of a row write one header each");
-  const auto slab_of = [](int own) {
-    return own / kPartSlabs * (Shape::kValueSlabs / kParts) + own % kPartSlabs;
-  };
-  const auto into = [&](void* matrix) {
-    return [&, lines = static_cast<uint4*>(matrix) + first_slab * kSlabChunks](int row, int slab, int chunk,
-                                                                               uint4 bytes) {
-      store_if(row >= 0, lines + chunk + (int64_t{row} * Shape::kValueSlabs + slab_of(slab)) * kSlabChunks,
-               bytes);
-    };
-  };
-  const int lane_in_row = lane_index() % 4;
+__device__ inline void store_piece(const Problem& problem, const Piece& piece, int segment,
+                                   float (&output)[kFloats], const RowTotal (&totals)[2], int first_row,
+                                   int first_slab, StagingAtom& staging) {
   const RowBlock& block = piece.block;
-  if (!problem.has_row(block, first_row)) return;
-
+  if (!warp_uniform(problem.has_row(block, first_row))) return;
   const float value_scale = Shape::kFp8 ? problem.keys[0].cache.single_scale() : 1.f;
-  float factors[2];
-  int rows[2];
-  if (const int partial = piece.partial; partial == kWholeUnit) {
+  float log2_sum_exps[2] = {totals[0].log2_sum_exp(), totals[1].log2_sum_exp()};
+  float factors[2] = {value_scale * totals[0].normaliser(), value_scale * totals[1].normaliser()};
+
+  const auto round_to_partial = [&] {
+    return WarpPartial<Shape, kParts, kFloats>(problem, block, first_row, first_slab, output, log2_sum_exps,
+                                               factors);
+  };
+  if constexpr (Shape::kInvariant) {
+    auto partial = round_to_partial();
+    const int first_segment = warp_uniform(piece.first_segment);
+    int subtree = first_segment + segment;
+    const SegmentRun run = {first_segment, subtree + 1, warp_uniform(piece.segments)};
+    const auto is_root = [&] { return subtree == 0 && run.end == run.count; };
+#pragma unroll 1
+    while (run.joins_sibling(subtree)) {
+      subtree -= sibling_distance(subtree);
+      const int slot = run.slot(problem, blockIdx.x, subtree);
+      partial.absorb(slot);
+      if (run.joins_sibling(subtree) || is_root()) partial.discard(slot);
+    }
+    if (!is_root()) return partial.store(run.slot(problem, blockIdx.x, subtree));
+    partial.widen(output);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = first_row + 8 * half + lane_row();
-      const QueryRow query = problem.query_row(block, row);
-      rows[half] = problem.has_row(block, row) ? query.index : -1;
-      factors[half] = value_scale * totals[half].normaliser() *
-                      finish_row<Shape>(problem, block.request, query, totals[half].log2_sum_exp(),
-                                        rows[half] >= 0 && first_slab == 0 && lane_in_row == 0);
+      log2_sum_exps[half] = partial.headers[half].log2_sum_exp;
+      factors[half] = partial.headers[half].scale;
     }
-    store_rows<typename Shape::Result>(output, factors, rows, staging, into(problem.out));
-  } else {
-    float largest[4] = {1e-30f, 1e-30f, 1e-30f, 1e-30f};  // Keeps the reciprocal finite.
-#pragma unroll
-    for (int i = 0; i < kFloats; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(output[i]));
-    PartialHeader headers[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = first_row + 8 * half + lane_row();
-      const float peak = row_max(fmaxf(largest[2 * half], largest[2 * half + 1]));
-      rows[half] = problem.has_row(block, row) ? partial * problem.geometry.block_rows + row : -1;
-      factors[half] = fast_reciprocal(peak);
-      headers[half] = {totals[half].log2_sum_exp(), peak * value_scale * totals[half].normaliser()};
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (rows[half] >= 0 && lane_in_row < kOwnSlabs) {
-        problem.partial_headers[rows[half] * Shape::kValueSlabs + first_slab + slab_of(lane_in_row)] =
-            headers[half];
-      }
-    }
-    store_rows<Fp16>(output, factors, rows, staging, into(problem.partial_values));
+  } else if (const int slot = piece.partial; slot != kWholeUnit) {
+    return round_to_partial().store(slot);
   }
+
+  int rows[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + 8 * half + lane_row();
+    const QueryRow query = problem.query_row(block, row);
+    rows[half] = problem.has_row(block, row) ? query.index : -1;
+    factors[half] *= finish_row<Shape>(problem, block.request, query, log2_sum_exps[half],
+                                       rows[half] >= 0 && first_slab == 0 && lane_index() % 4 == 0);
+  }
+  uint4* const lines = static_cast<uint4*>(problem.out) + first_slab * kSlabChunks;
+  store_rows<typename Shape::Result>(
+      output, factors, rows, staging, [&](int row, int own, int chunk, uint4 bytes) {
+        const int slab = slab_of<Shape, kParts, 2 * kFloats / kSlabColumns>(own);
+        store_if(row >= 0, lines + chunk + (int64_t{row} * Shape::kValueSlabs + slab) * kSlabChunks, bytes);
+      });
 }
 
 }  // namespace jax_mla::latent

@@ -2,13 +2,14 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "latent/decode.h"
 
 namespace jax_mla::latent {
 
-constexpr int kNarrowTileKeys = 32;
+constexpr int narrow_tile_keys(bool hopper) { return hopper ? 32 : 16; }
 constexpr int kWideTileKeys = 48;
 constexpr int kWideRows = 64;
 
@@ -26,7 +27,7 @@ struct RowTiling {
 
   RowTiling(int rows, bool needs_wide, bool hopper = true) {
     block_rows = !hopper ? 32 : needs_wide || rows > 32 ? kWideRows : rows > 16 ? 32 : 16;
-    tile_keys = block_rows == kWideRows ? kWideTileKeys : kNarrowTileKeys;
+    tile_keys = block_rows == kWideRows ? kWideTileKeys : narrow_tile_keys(hopper);
     const int row_blocks = ceil_div<int64_t>(rows, block_rows);
     cluster_blocks = hopper && row_blocks % 2 == 0 ? 2 : 1;
     row_groups = row_blocks / cluster_blocks;
@@ -47,38 +48,37 @@ struct Geometry : RowTiling {
     // the L2. That is worth a few idle multiprocessors.
     if (workers % row_groups <= workers / 16) workers -= workers % row_groups;
     worker_fraction = (1 + 1e-15) / workers;
-    unit_cost = block_rows == 16 ? 1 : 2;
-    merge_cost = block_rows == kWideRows ? 6 : 4;
+    unit_cost = block_rows == kWideRows ? 2 : 2 * block_rows / tile_keys;
+    merge_cost = block_rows == kWideRows ? 6 : 128 / tile_keys;
   }
 };
 
-// A batch-invariant call cuts each unit into segments, by nothing but its own size. Many short segments keep
-// the device busy for one request, and few long ones save partial results in a large batch. The square root
-// of the length is the compromise.
-struct SegmentRule {
-  static constexpr int kFewestTiles = 6;
-  static constexpr int kBlocks = 128;  // A request is not spread over more.
+constexpr int kMaxSegments = 128;
 
-  int most;               // For all row groups of a request and kv head together.
-  int tiles_per_square;   // n segments take n * n times this many tiles.
-  int slots_per_request;  // For each kv head, in clusters' worth.
+// A batch-invariant call cuts each unit into segments, by nothing but its own size. Many short segments keep
+// the device busy for one request, and few long ones save joins in a large batch.
+struct SegmentRule {
+  static constexpr int kFewestTiles = 2, kFewestSegments = 4;
+
+  int most;             // For all row groups of a request and kv head together.
+  float per_tile;       // The count grows in proportion to the tiles at first,
+  float per_root_tile;  // and then with their square root.
+  int slots_per_block;
 
   SegmentRule(const DecodeShape& shape, const RowTiling& tiling) {
-    most = std::max(kBlocks / tiling.cluster_blocks / shape.kv_heads / shape.tokens, 1);
-    tiles_per_square = tiling.block_rows == kWideRows ? 4 : 2;
-    const int tiles = shape.capacity / tiling.tile_keys + 2;
-    const int each = segments(tiles, tiling.row_groups);
-    const bool has_any_rows = shape.ragged && (tiling.block_rows == kWideRows || !shape.hopper);
-    slots_per_request = !shape.batch_invariant || each == 1 ? 0
-                        : has_any_rows                      ? most
-                                                            : each * tiling.row_groups;
+    most = std::max(kMaxSegments / tiling.cluster_blocks / shape.kv_heads / shape.tokens, 1);
+    // A join costs the wide core as much as two tiles, and hides behind the narrow core's loads.
+    const bool wide = tiling.block_rows == kWideRows;
+    per_tile = wide ? 1 / 10.5f : tiling.tile_keys / 64.f;
+    per_root_tile = wide ? 1.25f : tiling.tile_keys / 12.f;
+    slots_per_block = 2 * std::bit_width(unsigned(segments(shape.capacity / tiling.tile_keys + 2, 1))) + 1;
   }
 
-  // At most this many. Adding a half keeps an approximate root clear of the integers.
+  // At most this many.
   __host__ __device__ int segments(unsigned tiles, unsigned row_groups) const {
-    const float square = tiles / tiles_per_square + 0.5f;
-    const int root = square * rsqrtf(square);
-    return std::max(std::min({root, int(tiles / kFewestTiles), int(most / row_groups)}), 1);
+    const int wanted = tiles * fminf(per_tile, per_root_tile * rsqrtf(tiles));
+    return std::max(
+        std::min({std::max(wanted, +kFewestSegments), int(tiles / kFewestTiles), int(most / row_groups)}), 1);
   }
 };
 

@@ -6,8 +6,8 @@
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "common/launch.cuh"
-#include "latent/merge.cuh"
 #include "latent/narrow_core.cuh"
+#include "latent/tree_merge.cuh"
 #include "latent/wide_core.cuh"
 
 namespace jax_mla::latent {
@@ -18,12 +18,17 @@ template <class Core>
 constexpr bool kMergesInPlace = !Core::kMayPair;
 
 template <class Core>
+using MergerInPlace = std::conditional_t<
+    Core::kInvariant,
+    TreeMerger<Core, std::bit_floor(unsigned{Core::kThreads}), sizeof(Core::Shared::stages)>, Merger<Core>>;
+
+template <class Core>
 union KernelShared {
   typename Core::Shared core;
   // These two overlay the ring's stages, before and after its use. The first stage, under the planner,
   // starts with queries, so the other block of a cluster cannot write to it early.
   PlanScratch<Core::kThreads> plan;
-  typename Merger<Core>::Scratch merge;
+  typename MergerInPlace<Core>::Scratch merge;
 };
 
 template <class Core>
@@ -56,17 +61,19 @@ __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_
   // These warps would otherwise be waiting for the first tile.
   if (const int warp = warp_index(); warp < kPartialsPerBlock) {
     const Portion portion = find_portion<Core>(problem, cuts, warp);
+    Subtrees* subtrees;
     if constexpr (kMergesInPlace<Core>) {
       shared.core.portions[warp] = portion;
       shared.core.any_split = any_split;
+      subtrees = shared.core.subtrees + warp;
     } else {
       problem.portions[partial_slot(blockIdx.x, warp)] = portion;
+      subtrees = problem.subtrees + partial_slot(blockIdx.x, warp);
     }
+    if (Core::kInvariant && warp_uniform(portion.lines) > 0)
+      find_subtrees<Core>(problem, cuts, warp, portion, *subtrees);
   }
-  if constexpr (Core::kHopper) {
-    if (!kMergesInPlace<Core> || (Core::kMayBeInvariant && problem.batch_invariant))
-      cudaTriggerProgrammaticLaunchCompletion();
-  }
+  if constexpr (!kMergesInPlace<Core>) cudaTriggerProgrammaticLaunchCompletion();
   Core::run(problem, shared.core, share);
 
   if constexpr (kMergesInPlace<Core>) {
@@ -76,7 +83,14 @@ __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_
     // Blocks that poll without need delay the others' arrivals.
     if (shared.core.portions[0].lines + shared.core.portions[1].lines == 0) return;
     grid.barrier_wait(std::move(arrival));
-    Merger<Core>::run(problem, shared.core.portions[0], shared.core.portions[1], shared.merge);
+    if constexpr (Core::kInvariant) {
+#pragma unroll 1
+      for (int side = 0; side < kPartialsPerBlock; ++side)
+        MergerInPlace<Core>::run(problem, shared.core.portions[side], shared.core.subtrees[side],
+                                 shared.merge);
+    } else {
+      Merger<Core>::run(problem, shared.core.portions[0], shared.core.portions[1], shared.merge);
+    }
   } else if (paired) {
     // A block must outlive the other's last arrival at its barriers.
     __syncwarp();
@@ -93,50 +107,43 @@ __global__ void __launch_bounds__(Core::kThreads, 1) merge_kernel(const __grid_c
   Merger<Core>::run(problem, portions[0], portions[1], dynamic_shared<typename Merger<Core>::Scratch>());
 }
 
-// The merge of a batch-invariant call. `members` workers share each unit.
+// Portions of trees differ in size, and their loads and joins take turns. So each is divided among small
+// blocks, which even out on a multiprocessor.
+constexpr int kTreeParts = 4, kTreeThreads = 128;
 template <class Core>
-__global__ void __launch_bounds__(Core::kThreads, 1)
-    merge_segments(const __grid_constant__ Problem problem, const int members) {
-  const int index = problem.worker() / members;
-  const auto await_pieces = [] {
-    if constexpr (Core::kHopper) cudaGridDependencySynchronize();
-  };
-  if (index >= problem.units()) return await_pieces();
-  const Unit<Core> unit(problem, index);
-  const Segments segments(problem, unit);
-  await_pieces();
-  if (segments.count == 1) return;
-  // With few pieces the merger needs no shared memory, and so takes any number of lines at once.
-  const int parts = segments.count <= Merger<Core>::kBatch ? min(members, segments.count) : segments.count;
-  for (int part = problem.worker() % members; part < parts; part += members) {
-    Portion portion = divide_lines<Core>(problem, unit.block, parts, part);
-    portion.pieces = segments.count;
-    portion.opener_slot = portion.first_slot = segments.first_slot;
-    portion.slot_step = problem.geometry.cluster_blocks;
-    Merger<Core>::run(problem, {}, portion, dynamic_shared<typename Merger<Core>::Scratch>());
-    __syncthreads();
-  }
+using SmallTreeMerger = TreeMerger<Core, kTreeThreads, 25 * 1024>;
+
+template <class Core>
+__global__ void __launch_bounds__(kTreeThreads) tree_merge_kernel(const __grid_constant__ Problem problem) {
+  cudaGridDependencySynchronize();
+  if (Core::kMasked && problem.units() == 0) return;
+  const int portions = gridDim.x / kTreeParts, index = blockIdx.x % portions;
+  __shared__ Subtrees subtrees;
+  Portion portion = problem.portions[index];
+  if (threadIdx.x < sizeof(Subtrees) / 8)
+    reinterpret_cast<uint64_t*>(&subtrees)[threadIdx.x] =
+        reinterpret_cast<uint64_t*>(problem.subtrees + index)[threadIdx.x];
+  __syncthreads();
+  const int share = ceil_div(portion.lines, kTreeParts), skipped = blockIdx.x / portions * share;
+  portion.first_line += skipped;
+  portion.lines = min(share, portion.lines - skipped);
+  SmallTreeMerger<Core>::run(problem, portion, subtrees,
+                             dynamic_shared<typename SmallTreeMerger<Core>::Scratch>());
 }
 
 template <class Core>
 void launch_core(const Problem& problem, cudaStream_t stream) {
-  using MergeScratch = typename Merger<Core>::Scratch;
   const Geometry& geometry = problem.geometry;
   const Grid grid = {geometry.workers * geometry.cluster_blocks, Core::kThreads, stream};
   launch<KernelShared<Core>>(decode_kernel<Core>, grid,
                              kMergesInPlace<Core> ? cooperative() : in_clusters_of(geometry.cluster_blocks),
                              problem);
-  if (!problem.batch_invariant) {
-    if constexpr (!kMergesInPlace<Core>)
-      launch<MergeScratch>(merge_kernel<Core>, grid, overlapping_previous(), problem);
-  } else if constexpr (Core::kMayBeInvariant) {
-    const int slots = problem.segment_rule.slots_per_request;
-    if (slots == 0) return;
-    const int units = problem.ragged ? problem.lists.room : problem.batch * geometry.groups;
-    const int members = std::min(ceil_div(2 * geometry.workers, units), slots / geometry.row_groups);
-    launch<MergeScratch>(merge_segments<Core>,
-                         {units * members * geometry.cluster_blocks, Core::kThreads, stream},
-                         Core::kHopper ? overlapping_previous() : ordinary(), problem, members);
+  if constexpr (!kMergesInPlace<Core> && Core::kInvariant) {
+    launch<typename SmallTreeMerger<Core>::Scratch>(
+        tree_merge_kernel<Core>, {grid.blocks * kPartialsPerBlock * kTreeParts, kTreeThreads, stream},
+        overlapping_previous(), problem);
+  } else if constexpr (!kMergesInPlace<Core>) {
+    launch<typename Merger<Core>::Scratch>(merge_kernel<Core>, grid, overlapping_previous(), problem);
   }
 }
 
@@ -159,7 +166,7 @@ void launch_cores(const Problem& problem, cudaStream_t stream) {
   const auto launch_dims = [&]<int kDim, int kDimV>() {
     if (problem.element == ElementType::kBf16)
       return launch_shape<kCores, RowShape<Bf16, kDim, kDimV, kKind, kHopper>>(problem, stream);
-    if constexpr (kCores == Cores::kWide && kKind != Kind::kSparse) {
+    if constexpr (kCores == Cores::kWide && kKind != Kind::kSparse && kKind != Kind::kSparseInvariant) {
       if (problem.element == ElementType::kE4m3)
         return launch_shape<kCores, RowShape<Fp16, kDim, kDimV, kKind, true, true>>(problem, stream);
     }

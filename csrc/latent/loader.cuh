@@ -7,10 +7,10 @@
 
 namespace jax_mla::latent {
 
-// Overlaps the read of the table with the description of the first piece. Masked units start elsewhere.
+// Overlaps the read of the table with the description of the first piece. Trimmed units start elsewhere.
 template <class Core>
 __device__ inline void prefetch_first_entries(const Problem& problem, Cut begin) {
-  if (Core::kMasked) return;
+  if (Core::kMasked && problem.trimmed) return;
   const Keys& keys = problem.keys[0];
   const int key = begin.tile * Core::kTileKeys + 2 * lane_index();
   const int column = Core::kSparse ? key : keys.cache.by_page_size.divide(key).quotient;
@@ -21,13 +21,13 @@ __device__ inline void prefetch_first_entries(const Problem& problem, Cut begin)
 template <class Core>
 __device__ inline void run_loader(const Problem& problem, typename Core::Shared& shared, const Share& share,
                                   int warp) {
-  if (warp > Core::kKeyWarps || !share.has_work()) return;
+  if (!share.has_work()) return;
   if (warp == Core::kKeyWarps) return QueryLoader<Core>(problem, shared).run(share);
 
   Producer<typename Core::Ring> producer{shared.ring};
   prefetch_first_entries<Core>(problem, share.begin);
   for (int index = 0;; ++index) {
-    producer.pass_stage();
+    for (int stage = 0; stage < Core::kQueryStages; ++stage) producer.pass_stage();
     const Piece& piece = shared.ring.await_piece(index);
     const bool is_last = piece.is_last;
     const int kv_head = Core::kSparse ? 0 : warp_uniform(piece.block.kv_head);

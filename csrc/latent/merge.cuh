@@ -10,18 +10,6 @@
 
 namespace jax_mla::latent {
 
-// The lines of a block's rows that merger `member` of `pieces` takes.
-template <class Core>
-__device__ inline Portion divide_lines(const Problem& problem, const RowBlock& block, int pieces,
-                                       int member) {
-  const int lines = max(min(problem.rows_of(block) - block.first_row, Core::kRows), 0) * Core::kValueSlabs;
-  const int share = ceil_div<unsigned>(lines, pieces);
-  return {.block = block,
-          .pieces = pieces,
-          .first_line = member * share,
-          .lines = max(min(share, lines - member * share), 0)};
-}
-
 // Called by a warp, for the unit that this worker joins or for the one that it opens.
 template <class Core>
 __device__ inline Portion find_portion(const Problem& problem, const Cut* cuts, bool opened) {
@@ -38,26 +26,49 @@ __device__ inline Portion find_portion(const Problem& problem, const Cut* cuts, 
     inside += cut.unit == unit && cut.tile > 0;
   }
   const int first_worker = __reduce_add_sync(kAllLanes, before) - 1;
-  Portion portion =
-      divide_lines<Core>(problem, problem.row_block<Core::kMasked>(unit),
-                         __reduce_add_sync(kAllLanes, inside) + 1, problem.worker() - first_worker);
+  const int pieces = __reduce_add_sync(kAllLanes, inside) + 1;
   const int first_block = first_worker * problem.geometry.cluster_blocks + problem.rank();
-  portion.opener_slot = partial_slot(first_block, true);
-  portion.first_slot = partial_slot(first_block, false);
-  portion.slot_step = partial_slot(problem.geometry.cluster_blocks, false);
-  return portion;
+  const RowBlock block = problem.row_block<Core::kMasked>(unit);
+  const int lines = max(min(problem.rows_of(block) - block.first_row, Core::kRows), 0) * Core::kValueSlabs;
+  const int share = ceil_div<unsigned>(lines, pieces), first_line = (problem.worker() - first_worker) * share;
+  return {.block = block,
+          .pieces = pieces,
+          .opener_slot = partial_slot(first_block, true),
+          .first_slot = partial_slot(first_block, false),
+          .slot_step = partial_slot(problem.geometry.cluster_blocks, false),
+          .first_line = first_line,
+          .lines = max(min(share, lines - first_line), 0)};
 }
+
+// Finishes one of a portion's lines. If it `leads`, a thread also writes the row's lse.
+template <class Core>
+class OutputLine {
+ public:
+  __device__ OutputLine(const Problem& problem, const Portion& portion, unsigned line, float log2_sum_exp,
+                        float scale, bool leads) {
+    constexpr int kSlabs = Core::kValueSlabs;
+    line += portion.first_line;
+    const QueryRow row = problem.query_row(portion.block, line / kSlabs);
+    pairs = static_cast<uint32_t*>(problem.out) +
+            (int64_t{row.index} * kSlabs + line % kSlabs) * (kSlabColumns / 2);
+    factor = scale *
+             finish_row<Core>(problem, portion.block.request, row, log2_sum_exp, leads && line % kSlabs == 0);
+  }
+
+  __device__ void store(int chunk, int word, float2 values) const {
+    pairs[pair_in_line(chunk, word)] = pack<typename Core::Result>(values.x * factor, values.y * factor);
+  }
+
+ private:
+  uint32_t* pairs;
+  float factor;
+};
 
 template <class Core>
 class Merger {
- public:
   // Loads that a thread has in flight. More pieces than this are summed in groups, then across groups.
   static constexpr int kBatch = 8;
-
- private:
-  using Element = typename Core::Result;
-  static constexpr int kSlabs = Core::kValueSlabs;
-  static constexpr int kUnitLines = Core::kRows * kSlabs;
+  static constexpr int kUnitLines = Core::kRows * Core::kValueSlabs;
   static constexpr int kMaxGroups = ceil_div(kMaxBlocks, kBatch);
   static_assert(kMaxGroups <= kWarpThreads, "a lane takes one group");
   // Covers lines * groups, with both rounded up.
@@ -145,21 +156,14 @@ class Merger {
       pieces.headers[i].log2_sum_exp = -INFINITY;
       if (i < count) {
         pieces.headers[i] = problem.partial_headers[stored];
-        pieces.values[i] = reinterpret_cast<const Fragment*>(
-            problem.partial_values)[stored * kSlabChunks + thread % kSlabChunks];
+        pieces.values[i] = problem.partial_values[stored_chunk<Core>(stored, thread % kSlabChunks)];
       }
     }
     return pieces;
   }
 
-  // Writes the line's lse if asked to. Returns the factor for its sums, and where they go.
-  __device__ float finish_line(unsigned line, RowTotal total, bool leads, Element*& target) const {
-    line += portion.first_line;
-    const QueryRow row = problem.query_row(portion.block, line / kSlabs);
-    target =
-        static_cast<Element*>(problem.out) + (int64_t{row.index} * kSlabs + line % kSlabs) * kSlabColumns;
-    return total.normaliser() * finish_row<Core>(problem, portion.block.request, row, total.log2_sum_exp(),
-                                                 leads && line % kSlabs == 0);
+  __device__ OutputLine<Core> finish_line(int line, RowTotal total, bool leads) const {
+    return {problem, portion, unsigned(line), total.log2_sum_exp(), total.normaliser(), leads};
   }
 
   template <int kPieces>
@@ -174,12 +178,11 @@ class Merger {
 #pragma unroll
       for (int i = 0; i < kLines; ++i) {
         if (first + i * step >= portion.lines) break;
-        Sum sum = loaded[i].sum();
-        Element* target;
-        const float factor = finish_line(first + i * step, sum.total, thread % kSlabChunks == 0, target);
+        const Sum sum = loaded[i].sum();
+        const auto output = finish_line(first + i * step, sum.total, thread % kSlabChunks == 0);
 #pragma unroll
-        for (float& value : sum.values) value *= factor;
-        reinterpret_cast<Fragment*>(target)[thread % kSlabChunks] = to_fragment<Element>(sum.values);
+        for (int word = 0; word < 4; ++word)
+          output.store(thread % kSlabChunks, word, {sum.values[2 * word], sum.values[2 * word + 1]});
       }
     }
   }
@@ -222,9 +225,7 @@ class Merger {
           sum.y += weight * pair.y;
         }
       }
-      Element* target;
-      const float factor = finish_line(line, total, lane == 0, target);
-      reinterpret_cast<uint32_t*>(target)[lane] = pack<Element>(sum.x * factor, sum.y * factor);
+      finish_line(line, total, lane == 0).store(lane / 4, lane % 4, sum);
     }
   }
 };

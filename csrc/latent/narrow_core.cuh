@@ -1,8 +1,8 @@
 // The narrow core: 16 or 32 query rows with warp-level products, for calls bound by memory or latency.
 //
-// A team of warps serves each 16 rows. For the scores it splits a tile by keys and by halves of each slab,
-// and swaps the parts through shared memory. Every warp then repeats the small softmax and accumulates its
-// own columns of the output, so a tile costs one barrier and a piece ends without a reduction.
+// A tile passes through three roles. Four *score* warps each multiply a quarter of every slab, so that they
+// hold the queries once between them and read each key once. A *weight* warp adds up the quarters and does
+// the softmax. Four *value* warps accumulate a quarter of the columns each.
 #pragma once
 
 #include "common/registers.cuh"
@@ -13,187 +13,285 @@ namespace jax_mla::latent {
 
 template <class Shape>
 struct NarrowLayout {
-  static constexpr int kTileKeys = kNarrowTileKeys;
+  static constexpr int kTileKeys = narrow_tile_keys(Shape::kHopper);
   static constexpr int kStageSlabs = Shape::kKeySlabs;
   // Enough to saturate memory. With more in flight, multiprocessors get unequal shares and finish apart.
   // Some other GPUs give a block only 99 KB.
-  static constexpr int kStages = (Shape::kKeySlabs > 5 ? 3 : 5) - (Shape::kHopper         ? 0
-                                                                   : Shape::kKeySlabs > 5 ? 1
-                                                                                          : 2);
+  static constexpr int kStages = Shape::kHopper ? (kStageSlabs > 5 ? 3 : 5) : (kStageSlabs > 5 ? 4 : 6);
+  static constexpr int kQueryStages = 32 / kTileKeys;
   static constexpr int kParts = 1;
-  // Only Hopper can move registers from these warps to the others.
-  static constexpr int kKeyWarps = Shape::kHopper ? 4 : 2;
+  static constexpr int kKeyWarps = kTileKeys / kAtomRows;
   static constexpr __device__ int part_begin(int part) { return part * Shape::kKeySlabs; }
 };
 
 template <class Shape, int kTeams>
 struct NarrowCore : Shape, NarrowLayout<Shape> {
   using Element = typename Shape::Element;
-  using Ring = Pipeline<NarrowLayout<Shape>>;
-  using NarrowLayout<Shape>::kTileKeys;
-  using Shape::kKeySlabs;
-  using Shape::kValueSlabs;
+  using Layout = NarrowLayout<Shape>;
+  using Ring = Pipeline<Layout>;
+  using Layout::kQueryStages, Layout::kStages, Layout::kTileKeys;
+  using Shape::kHopper, Shape::kKeySlabs, Shape::kValueSlabs;
 
   static constexpr int kRows = 16 * kTeams;
   static constexpr bool kMayPair = false;
-  static constexpr int kMathWarps = 8;
-  static constexpr int kThreads = kMathWarps * kWarpThreads + (1 + Shape::kHopper) * kWarpgroupThreads;
+  static constexpr int kRoleWarps = 4;
+  static constexpr int kWeightWarps = kHopper ? kTeams : 1;  // They follow the loaders, where there is room.
+  static constexpr int kThreads = (3 + kHopper) * kWarpgroupThreads;
   static constexpr int kRegisterSlabs = kKeySlabs;
-  static constexpr int kTeamWarps = kMathWarps / kTeams;
-  static constexpr int kKeyGroups = kTileKeys / kAtomRows;
-  static constexpr int kOwnKeyGroups = kKeyGroups / (kTeamWarps / 2);
-  static constexpr int kOwnSlabs = ceil_div(kValueSlabs, kTeamWarps);
+  static constexpr int kStageRows = std::min(kRows, kTileKeys);
+  static constexpr int kKeyGroups = kTileKeys / kAtomRows, kKeySteps = kTileKeys / 16;
+  static constexpr int kOwnSlabs = kValueSlabs / kRoleWarps;
+
+  // What the value warps need of a tile, for 16 rows.
+  struct Handoff {
+    Fragment weights[kKeySteps][kWarpThreads];
+    float2 rescale[8];
+    RowTotal totals[8][2];  // After a segment's last tile.
+  };
 
   struct Shared {
-    alignas(kAtomBytes) uint8_t stages[Ring::kStages][Ring::kStageBytes];
-    // Two copies, because a fast warp writes the next tile's scores while a slow one still reads.
-    float4 score_parts[2][kTeams][2][kKeyGroups][kWarpThreads];
-    StagingAtom staging[kMathWarps];
-    std::conditional_t<Shape::kHopper, RawRows<NarrowLayout<Shape>::kKeyWarps, 3>, char> raw;
+    alignas(kAtomBytes) uint8_t stages[kStages][Ring::kStageBytes];
+    // Two copies: the next tile's are written while these are read.
+    float4 score_parts[2][kTeams][kRoleWarps][kKeyGroups][kWarpThreads];
+    StagingAtom staging[kRoleWarps];
+    Handoff handoffs[kStages][kTeams];
+    std::conditional_t<kHopper, RawRows<Layout::kKeyWarps, 3>, char> raw;
     Ring ring;
     // For the merge that follows. Kept here, since there is no register to spare.
     Portion portions[kPartialsPerBlock];
+    Subtrees subtrees[kPartialsPerBlock];
     bool any_split;
 
-    __device__ void init(const Problem&) { ring.init(kMathWarps); }
+    __device__ void init(const Problem&) { ring.init(kRoleWarps); }
     __device__ SharedAddress stage(int index) const { return shared_address(stages[index]); }
     __device__ SharedAddress query_slab(int index, int slab) const {
-      return stage(index) + slab * kRows * kSlabBytes;
+      return stage(index) + slab * kStageRows * kSlabBytes;
     }
   };
 
   static __device__ __forceinline__ void run(const Problem& problem, Shared& shared, const Share& share) {
-    constexpr int kMath = Shape::kHopper ? 208 : even_registers(kThreads),
-                  kLoad = Shape::kHopper ? 48 : kMath;
-    static_assert(Shape::kHopper || sizeof(Shared) <= 99 * 1024, "too much shared memory for Ada");
+    static_assert(kHopper || sizeof(Shared) <= 99 * 1024, "too much shared memory for Ada");
+    // Only Hopper can move registers between warps.
+    constexpr bool kMoves = kHopper && kTeams == 2;
+    constexpr int kEven = even_registers(kThreads);
     const int warp = warp_index();
-    if (warp < kMathWarps) {
-      const RegisterAllowance<kThreads, kMath> registers;
-      if (share.has_work()) attend(problem, shared, warp);
+    if (warp < kRoleWarps) {
+      const RegisterAllowance<kThreads, kMoves ? 184 : kEven> registers;
+      if (share.has_work()) accumulate_values(problem, shared, warp);
+    } else if (warp < 2 * kRoleWarps) {
+      const RegisterAllowance<kThreads, kMoves ? 136 : kEven> registers;
+      if (share.has_work()) compute_scores(shared, warp - kRoleWarps);
     } else {
-      const RegisterAllowance<kThreads, kLoad> registers;
-      run_loader<NarrowCore>(problem, shared, share, warp - kMathWarps);
+      const RegisterAllowance<kThreads, kMoves ? 96 : kEven> registers;
+      if (const int spare = warp - 2 * kRoleWarps - Layout::kKeyWarps - 1; spare < 0) {
+        run_loader<NarrowCore>(problem, shared, share, warp - 2 * kRoleWarps);
+      } else if (spare < kWeightWarps && share.has_work()) {
+        compute_weights(problem, shared, kWeightWarps == 1 ? 0 : spare);
+      }
     }
   }
 
  private:
   // On Hopper, calls that want max_logits go to the wide core.
-  static constexpr bool kFindsLargest = Shape::kSparse && !Shape::kHopper;
+  static constexpr bool kFindsLargest = Shape::kSparse && !kHopper && !Shape::kInvariant;
+  // Each stage has a barrier for its weights. The merge has the two before them.
+  static constexpr int kScoreBarrier = 1, kFirstWeightBarrier = 5;
+  static constexpr int kHandoffThreads = (kWeightWarps + kRoleWarps) * kWarpThreads;
 
-  using Queries = Fragment[kKeySlabs][2];
+  using Queries = Fragment[kTeams][kKeySlabs];
   using Scores = float[kTileKeys / 2];
-  using Weights = Fragment[kTileKeys / 16];
   using Output = float[kOwnSlabs * kSlabColumns / 2];
 
-  static __device__ void attend(const Problem& problem, Shared& shared, int warp) {
-    const int team = warp / kTeamWarps, member = warp % kTeamWarps;
-    const int first_row = 16 * team, first_slab = member * kOwnSlabs;
-    const bool has_columns = first_slab < kValueSlabs;
+  static __device__ void compute_scores(Shared& shared, int warp) {
+    const int lane = lane_index();
+    const int own_offset = swizzled_offset(lane / 16 * kAtomRows + lane % kAtomRows,
+                                           2 * warp + lane / kAtomRows % 2, Ring::kGroupBytes);
     Ring& ring = shared.ring;
     typename Ring::Cursor cursor;
-    const auto release = [&] {
-      ring.empty[cursor.stage][0].arrive_as_warp();
-      cursor.advance();
-    };
-
-    int copy = 0;
-    for (int index = 0, is_last = false; !is_last; ++index) {
-      ring.full[cursor.stage][0].wait(cursor.phase);
-      const Piece& piece = ring.piece(index);
-      const int first_key = piece.stretches[0].first_key, tiles = piece.tiles;
-      const Interval seen_by_all = piece.seen_by_all;
-      const float scale_log2 = piece.scale_log2;
-      is_last = piece.is_last;
+    for (int index = 0, copy = 0, is_last = false; !is_last; ++index) {
       Queries queries;
+      take_queries(queries, shared, cursor, warp);
+      is_last = warp_uniform(ring.piece(index).is_last);
+      for (int tiles = warp_uniform(ring.piece(index).tiles); tiles > 0;
+           --tiles, copy ^= 1, cursor.advance()) {
+        const SharedAddress keys = shared.stage(cursor.stage) + own_offset;
+        ring.full[cursor.stage][0].wait(cursor.phase);
+        Scores sums[kTeams] = {};
+#pragma unroll
+        for (int slab = 0; slab < kKeySlabs; ++slab) {
+#pragma unroll
+          for (int step = 0; step < kKeySteps; ++step) {
+            const Fragment key = load_matrices(keys + 2 * step * Ring::kGroupBytes + slab * kAtomBytes);
+#pragma unroll
+            for (int team = 0; team < kTeams; ++team) {
+              warp_mma<Element>(sums[team] + 8 * step, queries[team][slab], key.word);
+              warp_mma<Element>(sums[team] + 8 * step + 4, queries[team][slab], key.word + 2);
+            }
+          }
+        }
+#pragma unroll
+        for (int team = 0; team < kTeams; ++team) {
+#pragma unroll
+          for (int group = 0; group < kKeyGroups; ++group)
+            shared.score_parts[copy][team][warp][group][lane] =
+                reinterpret_cast<float4&>(sums[team][4 * group]);
+        }
+        sync_threads(kScoreBarrier, kHandoffThreads);
+      }
+    }
+  }
+
+  static __device__ void take_queries(Queries& queries, Shared& shared, typename Ring::Cursor& cursor,
+                                      int warp) {
+#pragma unroll
+    for (int team = 0; team < kTeams; ++team) {
+      if (16 * team % kStageRows == 0) shared.ring.full[cursor.stage][0].wait(cursor.phase);
 #pragma unroll
       for (int slab = 0; slab < kKeySlabs; ++slab) {
-#pragma unroll
-        for (int step = 0; step < 2; ++step) {
-          queries[slab][step] = load_matrices(shared.query_slab(cursor.stage, slab) +
-                                              fragment_offset(first_row, member % 2 * 2 + step));
-        }
+        queries[team][slab] = load_matrices(shared.query_slab(cursor.stage, slab) +
+                                            fragment_offset(16 * team % kStageRows, warp));
       }
-      release();
-
-      OnlineSoftmax softmax;
-      LargestScores largest;
-      Output output = {};
-      for (int tile = 0; tile < tiles; ++tile, copy ^= 1) {
-        const int key = first_key + tile * kTileKeys;
-        const bool needs_mask = !Shape::kSparse && !seen_by_all.covers(key, kTileKeys);
-        TileMask mask;
-        if (needs_mask) [[unlikely]]
-          mask.find<NarrowCore>(problem, piece, first_row, key);
-        ring.full[cursor.stage][0].wait(cursor.phase);
-        const uint64_t present = Shape::kSparse ? ring.present[cursor.stage] : 0;
-        auto& parts = shared.score_parts[copy][team];
-        write_score_parts(parts[member % 2], queries, shared.stage(cursor.stage), member);
-        sync_threads(1 + team, kTeamWarps * kWarpThreads);
-        if (has_columns) {
-          Scores scores;
-#pragma unroll
-          for (int group = 0; group < kKeyGroups; ++group) {
-            const float4 a = parts[0][group][lane_index()], b = parts[1][group][lane_index()];
-            reinterpret_cast<float4&>(scores[4 * group]) = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-          }
-          if constexpr (Shape::kSparse) {
-            if (present != Ring::kAllPresent) [[unlikely]]
-              mask_absent(scores, present);
-          } else if (needs_mask) [[unlikely]] {
-            mask.apply(scores);
-          }
-          if (kFindsLargest && member == 0) largest.update(problem, scores);
-          Weights weights;
-          const float2 rescale = softmax.update<Element>(scores, weights, scale_log2, tile == 0);
-          if (tile > 0) rescale_rows(output, rescale);
-          add_values(output, weights, shared.stage(cursor.stage) + first_slab * kAtomBytes);
-        }
-        release();
+      if (16 * (team + 1) % kStageRows == 0) {
+        shared.ring.empty[cursor.stage][0].arrive_as_warp();
+        cursor.advance();
       }
-
-      if (!has_columns) continue;
-      if (kFindsLargest && member == 0) largest.store(problem, piece, first_row);
-      if (piece.invalid) softmax.invalidate();
-      const RowTotal totals[2] = {softmax.total(0), softmax.total(1)};
-      store_piece<Shape, 1>(problem, piece, output, totals, first_row, first_slab, shared.staging[warp]);
     }
   }
 
-  static __device__ void write_score_parts(float4 (&parts)[kKeyGroups][kWarpThreads], const Queries& queries,
-                                           SharedAddress keys, int member) {
-    const int lane = lane_index();
-    const int first_group = member / 2 * kOwnKeyGroups;
-    keys += swizzled_offset(first_group * kAtomRows + lane % kAtomRows, member % 2 * 4 + lane / kAtomRows,
-                            Ring::kGroupBytes);
-    // Separate sums for the two steps halve the chain of dependent products.
-    float sums[kOwnKeyGroups][2][4] = {};
+  static __device__ void compute_weights(const Problem& problem, Shared& shared, int first_team) {
+    constexpr int kOwnTeams = kTeams / kWeightWarps;
+    Ring& ring = shared.ring;
+    typename Ring::Cursor cursor;
+    for (int index = 0, copy = 0, is_last = false; !is_last; ++index) {
+      for (int i = 0; i < kQueryStages; ++i) cursor.advance();
+      const Piece& piece = ring.await_piece(index);
+      const Interval seen_by_all = piece.seen_by_all;
+      is_last = warp_uniform(piece.is_last);
+      for_segments<NarrowCore>(piece, [&](int, int first_key, int end_key) {
+        OnlineSoftmax softmaxes[kOwnTeams];
+        LargestScores largest[kOwnTeams];
+        for (int key = first_key; key < end_key; key += kTileKeys, copy ^= 1, cursor.advance()) {
+          const bool needs_mask = !Shape::kSparse && !seen_by_all.covers(key, kTileKeys);
+          TileMask masks[kOwnTeams];
+          if (needs_mask) [[unlikely]] {
 #pragma unroll
-    for (int slab = 0; slab < kKeySlabs; ++slab) {
+            for (int i = 0; i < kOwnTeams; ++i)
+              masks[i].template find<NarrowCore>(problem, piece, 16 * (first_team + i), key);
+          }
+          sync_threads(kScoreBarrier, kHandoffThreads);
+          const float scale_log2 = ring.scale_log2;
+          const uint64_t present = Shape::kSparse ? ring.present[cursor.stage] : Ring::kAllPresent;
+          Scores scores[kOwnTeams];
 #pragma unroll
-      for (int group = 0; group < kOwnKeyGroups; ++group) {
-        const Fragment key = load_matrices(keys + group * Ring::kGroupBytes + slab * kAtomBytes);
-        warp_mma<Element>(sums[group][0], queries[slab][0], key.word);
-        warp_mma<Element>(sums[group][1], queries[slab][1], key.word + 2);
-      }
-    }
+          for (int i = 0; i < kOwnTeams; ++i) add_parts(scores[i], shared.score_parts[copy][first_team + i]);
+          if (needs_mask || present != Ring::kAllPresent) [[unlikely]] {
 #pragma unroll
-    for (int group = 0; group < kOwnKeyGroups; ++group) {
-      const auto& [a, b] = sums[group];
-      parts[first_group + group][lane] = {a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]};
+            for (int i = 0; i < kOwnTeams; ++i)
+              Shape::kSparse ? mask_absent(scores[i], present) : masks[i].apply(scores[i]);
+          }
+
+          Handoff* const handoffs = shared.handoffs[cursor.stage] + first_team;
+#pragma unroll
+          for (int i = 0; i < kOwnTeams; ++i) {
+            if (kFindsLargest) largest[i].update(problem, scores[i]);
+            Fragment weights[kKeySteps];
+            handoffs[i].rescale[lane_row()] =
+                softmaxes[i].template update<Element>(scores[i], weights, scale_log2, key == first_key);
+#pragma unroll
+            for (int step = 0; step < kKeySteps; ++step)
+              handoffs[i].weights[step][lane_index()] = weights[step];
+          }
+          if (key + kTileKeys == end_key) [[unlikely]] {
+#pragma unroll
+            for (int i = 0; i < kOwnTeams; ++i) {
+              if (kFindsLargest) largest[i].store(problem, piece, scale_log2, 16 * (first_team + i));
+              if (piece.invalid) softmaxes[i].invalidate();
+#pragma unroll
+              for (int half = 0; half < 2; ++half)
+                handoffs[i].totals[lane_row()][half] = softmaxes[i].total(half);
+            }
+          }
+          signal_threads(kFirstWeightBarrier + cursor.stage, kHandoffThreads);
+        }
+      });
     }
   }
 
-  static __device__ void add_values(Output& output, const Weights& weights, SharedAddress values) {
+  static __device__ void add_parts(Scores& scores,
+                                   const float4 (&parts)[kRoleWarps][kKeyGroups][kWarpThreads]) {
+    const auto add = [](float4 a, float4 b) { return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; };
 #pragma unroll
-    for (int key = 0; key < kTileKeys; key += 16) {
-      const Fragment& left = weights[key / 16];
+    for (int group = 0; group < kKeyGroups; ++group) {
+      const auto part = [&](int warp) { return parts[warp][group][lane_index()]; };
+      reinterpret_cast<float4&>(scores[4 * group]) = add(add(part(0), part(1)), add(part(2), part(3)));
+    }
+  }
+
+  static __device__ void accumulate_values(const Problem& problem, Shared& shared, int warp) {
+    const int first_slab = warp * kOwnSlabs;
+    typename Ring::Cursor cursor;
+    for (int index = 0;; ++index) {
+      for (int i = 0; i < kQueryStages; ++i) cursor.advance();
+      const Piece& piece = shared.ring.await_piece(index);
+      for_segments<NarrowCore>(piece, [&](int segment, int first_key, int end_key) {
+        Output outputs[kTeams] = {};
+        RowTotal totals[kTeams][2];
+        for (int key = first_key; key < end_key; key += kTileKeys, cursor.advance()) {
+          sync_threads(kFirstWeightBarrier + cursor.stage, kHandoffThreads);
+          const auto& handoffs = shared.handoffs[cursor.stage];
+          add_values(outputs, handoffs, shared.stage(cursor.stage) + first_slab * kAtomBytes,
+                     key == first_key);
+          if (key + kTileKeys == end_key) [[unlikely]] {
 #pragma unroll
-      for (int step = 0; step < 4 * kOwnSlabs; ++step) {
-        const Fragment value =
-            load_matrices_transposed(values + step / 4 * kAtomBytes + key / kAtomRows * Ring::kGroupBytes +
-                                     (fragment_offset(0, 0, Ring::kGroupBytes) ^ step % 4 * 2 * kChunkBytes));
-        warp_mma<Element>(output + 8 * step, left, value.word);
-        warp_mma<Element>(output + 8 * step + 4, left, value.word + 2);
+            for (int i = 0; i < 2 * kTeams; ++i)
+              totals[i / 2][i % 2] = handoffs[i / 2].totals[lane_row()][i % 2];
+          }
+          shared.ring.empty[cursor.stage][0].arrive_as_warp();
+        }
+#pragma unroll
+        for (int team = 0; team < kTeams; ++team) {
+          store_piece<Shape, 1>(problem, piece, segment, outputs[team], totals[team], 16 * team, first_slab,
+                                shared.staging[warp]);
+        }
+      });
+      if (warp_uniform(piece.is_last)) return;
+    }
+  }
+
+  static __device__ void add_values(Output (&outputs)[kTeams], const Handoff (&handoffs)[kTeams],
+                                    SharedAddress values, bool first) {
+    constexpr int kParts = 4 * kOwnSlabs, kLoads = kKeySteps * kParts, kAhead = 2;
+    const auto load = [&](int index) {
+      const int step = index / kParts, part = index % kParts;
+      return load_matrices_transposed(
+          values + part / 4 * kAtomBytes + 2 * step * Ring::kGroupBytes +
+          (fragment_offset(0, 0, Ring::kGroupBytes) ^ part % 4 * 2 * kChunkBytes));
+    };
+    float2 factors[kTeams];
+    Fragment weights[kTeams], loaded[kLoads];
+    bool unmoved = true;
+#pragma unroll
+    for (int team = 0; team < kTeams; ++team) {
+      factors[team] = handoffs[team].rescale[lane_row()];
+      weights[team] = handoffs[team].weights[0][lane_index()];
+      unmoved &= (factors[team].x == 1.f) & (factors[team].y == 1.f);
+    }
+    // These are on their way during the vote.
+#pragma unroll
+    for (int index = 0; index < kAhead; ++index) loaded[index] = load(index);
+    if (!__all_sync(kAllLanes, unmoved | first)) [[unlikely]] {
+#pragma unroll
+      for (int team = 0; team < kTeams; ++team) rescale_rows(outputs[team], factors[team]);
+    }
+#pragma unroll
+    for (int index = 0; index < kLoads; ++index) {
+      if (index + kAhead < kLoads) loaded[index + kAhead] = load(index + kAhead);
+#pragma unroll
+      for (int team = 0; team < kTeams; ++team) {
+        if (index > 0 && index % kParts == 0)
+          weights[team] = handoffs[team].weights[index / kParts][lane_index()];
+        warp_mma<Element>(outputs[team] + index % kParts * 8, weights[team], loaded[index].word);
+        warp_mma<Element>(outputs[team] + index % kParts * 8 + 4, weights[team], loaded[index].word + 2);
       }
     }
   }

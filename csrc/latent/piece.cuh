@@ -1,8 +1,7 @@
 // The pieces that a worker's share of the plan consists of.
 #pragma once
 
-#include "common/softmax.cuh"
-#include "latent/units.cuh"
+#include "latent/segments.cuh"
 
 namespace jax_mla::latent {
 
@@ -31,7 +30,9 @@ struct Piece {
   int tiles, length;
   Interval seen_by_all;
   int partial;  // The slot for the result, or kWholeUnit if it is final.
-  float scale_log2;
+  // These replace it in a batch-invariant call. `segments` counts the whole unit's.
+  int segment_tiles;
+  uint8_t first_segment, segments;
   bool invalid;  // Final once the last tile has landed.
   bool is_last;
 };
@@ -45,15 +46,7 @@ template <class Core>
 __device__ inline Cut describe_piece(Piece& piece, const Problem& problem, const Unit<Core>& unit, Cut at,
                                      Cut end) {
   const int boundary = unit.tiles(0), all = unit.tiles(), first = at.tile;
-  Cut next = at.unit == end.unit ? end : Cut{at.unit + 1, 0};
-  piece.partial = first == 0 && next.tile == 0 ? kWholeUnit : partial_slot(blockIdx.x, first == 0);
-  if (Core::kMayBeInvariant && problem.batch_invariant) {
-    const Segments segments(problem, unit);
-    next = first + segments.tiles < all ? Cut{at.unit, first + segments.tiles} : Cut{at.unit + 1, 0};
-    piece.partial = segments.count == 1 ? kWholeUnit
-                                        : segments.first_slot + int(first / unsigned(segments.tiles)) *
-                                                                    problem.geometry.cluster_blocks;
-  }
+  const Cut next = at.unit == end.unit ? end : Cut{at.unit + 1, 0};
   const int last = next.tile == 0 ? all : min(next.tile, all);
   piece.stretches[0] = last > first ? Stretch{first_tile_key(unit.keys[0]) + first * Core::kTileKeys,
                                               max(min(last, boundary) - first, 0), unit.keys[0]}
@@ -67,17 +60,40 @@ __device__ inline Cut describe_piece(Piece& piece, const Problem& problem, const
   piece.length = unit.length.value;
   piece.seen_by_all = last > first ? unit.seen_by_all : Interval{0, 0};
   piece.is_last = end <= next;
+  if constexpr (Core::kInvariant) {
+    const Segments segments(problem, unit);
+    piece.segment_tiles = segments.tiles;
+    piece.first_segment = first / unsigned(segments.tiles);
+    piece.segments = segments.count;
+  } else {
+    piece.partial = first == 0 && next.tile == 0 ? kWholeUnit : partial_slot(blockIdx.x, first == 0);
+  }
   return next;
 }
 
-// The rest of a piece, which the key warps need not wait for.
+// Calls body(segment, first_key, end_key) for each of a piece's segments, counting from 0.
+template <class Core, class Body>
+__device__ inline void for_segments(const Piece& piece, Body body) {
+  const int first_key = warp_uniform(piece.stretches[0].first_key),
+            end_key = first_key + warp_uniform(piece.tiles) * Core::kTileKeys;
+  if constexpr (Core::kInvariant) {
+    for (int segment = 0, key = first_key; key < end_key; ++segment) {
+      const int stop = min(key + warp_uniform(piece.segment_tiles) * Core::kTileKeys, end_key);
+      body(segment, key, stop);
+      key = stop;
+    }
+  } else {
+    body(0, first_key, end_key);
+  }
+}
+
+// The factor from scores to logits in base 2, or NaN if the descales are negative.
 template <class Core>
-__device__ inline void set_scale(Piece& piece, const Problem& problem, bool invalid) {
+__device__ inline float find_scale_log2(const Problem& problem) {
   float descale = problem.descale_q == nullptr ? 1.f : __ldg(problem.descale_q);
   if constexpr (Core::kFp8) descale *= problem.keys[0].cache.single_scale();
   // The masks need a positive scale. Zero comes from quantising a query of zeros.
-  piece.scale_log2 = fmaxf(problem.softmax_scale * kLog2E * descale, FLT_MIN);
-  piece.invalid = !(descale >= 0.f) | invalid;
+  return descale >= 0.f ? fmaxf(problem.softmax_scale * kLog2E * descale, FLT_MIN) : NAN;
 }
 
 // Which of a thread's dense scores count, in 16 bits for each of its rows. It is found while the scores

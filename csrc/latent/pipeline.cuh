@@ -1,7 +1,7 @@
 // The ring of tiles between the loaders and a core.
 //
-// For each piece the ring carries one stage of queries, then one stage per tile of keys. The loaders run
-// ahead across pieces, so memory stays busy while a core finishes one request and starts the next.
+// For each piece the ring carries the queries in a stage or two, then one stage per tile of keys. The loaders
+// run ahead across pieces, so memory stays busy while a core finishes one request and starts the next.
 #pragma once
 
 #include "common/barrier.cuh"
@@ -14,9 +14,10 @@ template <class Element_, int kDim_, int kDimV, Kind kKind, bool kHopper_, bool 
 struct RowShape {
   using Element = Element_;  // Of the weights and values.
   using Result = std::conditional_t<kFp8_, Bf16, Element>;
-  static constexpr bool kSparse = kKind == Kind::kSparse, kMasked = kKind == Kind::kMasked,
-                        kHopper = kHopper_, kFp8 = kFp8_;
-  static constexpr bool kMayBeInvariant = kKind != Kind::kPlain;
+  static constexpr bool kSparse = kKind == Kind::kSparse || kKind == Kind::kSparseInvariant;
+  static constexpr bool kMasked = kKind == Kind::kMasked || kKind == Kind::kInvariant;
+  static constexpr bool kInvariant = kKind == Kind::kInvariant || kKind == Kind::kSparseInvariant;
+  static constexpr bool kHopper = kHopper_, kFp8 = kFp8_;
   static constexpr int kDim = kDim_;  // A narrower row is padded with zeros.
   static constexpr int kKeyBytes = kDim * (kFp8 ? 1 : 2);
   static constexpr int kKeySlabs = ceil_div(kKeyBytes, kSlabBytes);
@@ -31,7 +32,7 @@ struct Pipeline {
   static constexpr int kGroupBytes = Layout::kStageSlabs * kAtomBytes;
   static constexpr int kStageBytes = Layout::kTileKeys / kAtomRows * kGroupBytes;
   // A piece is described before its first stage is free, while an old one may still be being stored.
-  static constexpr int kPieceSlots = std::bit_ceil(kStages / 2 + 3u);
+  static constexpr int kPieceSlots = std::bit_ceil(kStages / (1 + Layout::kQueryStages) + 3u);
   static constexpr uint64_t kAllPresent = (uint64_t{1} << Layout::kTileKeys) - 1;
   using Cursor = RingCursor<kStages>;
 
@@ -40,6 +41,7 @@ struct Pipeline {
   uint64_t present[kStages];  // For sparse tiles, a bit for each key that counts.
   Barrier described[kPieceSlots];
   Piece pieces[kPieceSlots];
+  float scale_log2;
 
   __device__ void init(int releases_per_stage) {
     for (int stage = 0; stage < kStages; ++stage) {

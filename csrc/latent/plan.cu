@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads) plan_kernel(const PlanParams params,
 void launch_plan(const PlanParams& params, cudaStream_t stream) {
   const Geometry geometry(RowTiling(params.rows, false), params.kv_heads);
   const auto kernel =
-      geometry.tile_keys == kWideTileKeys ? plan_kernel<kWideTileKeys> : plan_kernel<kNarrowTileKeys>;
+      geometry.tile_keys == kWideTileKeys ? plan_kernel<kWideTileKeys> : plan_kernel<narrow_tile_keys(true)>;
   launch(kernel, {1, kThreads, stream}, ordinary(), params, geometry);
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/warp.cuh"
-#include "latent/units.cuh"
+#include "latent/segments.cuh"
 
 namespace jax_mla::latent {
 
@@ -16,7 +16,7 @@ __device__ inline int dense_tiles(const int* lengths, int request) {
 
 template <int kThreads>
 struct PlanScratch {
-  int64_t cost_before[kThreads];
+  int64_t cost[kThreads], cost_before[kThreads];
   int64_t warp_cost[kThreads / kWarpThreads];
   int moves[kPlanCuts];
 };
@@ -39,10 +39,11 @@ __device__ inline CutChoice choose_cut(TilesOf tiles_of, int batch, int groups, 
   const int thread = threadIdx.x;
   const int run = ceil_div(batch, kThreads);
   int64_t own = 0;
-#pragma unroll 2
+#pragma unroll 1
   for (int request = thread * run; request < min(batch, (thread + 1) * run); ++request)
     own += cost_of(request);
   const int64_t through = warp_inclusive_sum(own);
+  scratch.cost[thread] = own;
   scratch.cost_before[thread] = through - own;
   if (lane_index() == kWarpThreads - 1) scratch.warp_cost[thread / kWarpThreads] = through;
   __syncthreads();
@@ -78,10 +79,12 @@ __device__ inline CutChoice choose_cut(TilesOf tiles_of, int batch, int groups, 
     if (scratch.cost_before[owner + step] <= offset) owner += step;
   }
   offset -= scratch.cost_before[owner];
-  int request = owner * run;
+  int request = owner * run, cost = scratch.cost[owner];
+  if (run > 1) [[unlikely]] {
 #pragma unroll 1
-  for (; run > 1 && offset >= cost_of(request); ++request) offset -= cost_of(request);
-  const int unit = group * batch + request, before = offset, after = cost_of(request) - before;
+    for (; offset >= (cost = cost_of(request)); ++request) offset -= cost;
+  }
+  const int unit = group * batch + request, before = offset, after = cost - before;
   return {{unit, max(before - geometry.unit_cost, 0)},
           {unit + (after < before), 0},
           after < before ? after : -before};
@@ -122,7 +125,7 @@ __device__ inline bool adopt_or_make_plan(const Problem& problem, Cut* cuts,
   const int thread = threadIdx.x;
   Cut cut;
   bool usable = false;
-  if (!Core::kSparse && !Core::kMasked && problem.cuts != nullptr) {
+  if (!Core::kSparse && Core::kHopper && problem.cuts != nullptr) {
     // The first piece will want its length.
     if (thread * kWarpThreads < problem.batch)
       prefetch_to_l1(problem.keys[0].lengths + thread * kWarpThreads);
@@ -140,10 +143,9 @@ __device__ inline bool adopt_or_make_plan(const Problem& problem, Cut* cuts,
     cut = make_cut(tiles_of, Core::kMasked ? problem.units() : problem.batch,
                    Core::kMasked ? 1 : geometry.groups, geometry, scratch);
   }
-  const bool invariant = Core::kMayBeInvariant && problem.batch_invariant;
-  if (invariant) cut = nearest_segment_boundary<Core>(problem, cut);
+  if (Core::kInvariant) cut = nearest_segment_boundary<Core>(problem, cut);
   if (thread < kPlanCuts) cuts[thread] = cut;
-  return __syncthreads_or(cut.tile > 0) && !invariant;
+  return __syncthreads_or(cut.tile > 0);
 }
 
 }  // namespace jax_mla::latent

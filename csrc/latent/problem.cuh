@@ -16,6 +16,20 @@ struct alignas(8) PartialHeader {
   float scale;
 };
 
+// A stored line has its columns in the order in which a warp holds them. This is the pair of columns in one
+// word of one of its chunks.
+__device__ constexpr int pair_in_line(int chunk, int word) { return word * kSlabChunks + chunk; }
+
+// Lines are numbered by slot, row and slab. In a batch-invariant call each two rows swap halves of theirs, so
+// that a warp stores whole lines of the L2. That slows a merge, and pays only where most are stored to be
+// joined.
+template <class Shape>
+__device__ constexpr unsigned stored_chunk(unsigned line, unsigned chunk) {
+  if (!Shape::kInvariant) return line * kSlabChunks + chunk;
+  constexpr unsigned kOddRow = Shape::kValueSlabs;
+  return (line & ~kOddRow | chunk / 4 * kOddRow) * kSlabChunks + line / kOddRow % 2 * 4 + chunk % 4;
+}
+
 // A block leaves at most two partial results: for the unit that it joins, and for the unit that it opens.
 constexpr int kPartialsPerBlock = 2;
 __device__ inline int partial_slot(int block, bool opens_unit) {
@@ -36,6 +50,13 @@ struct alignas(16) Portion {
   int first_line, lines;
 };
 
+// What the workers leave of a unit in a batch-invariant call, in the order of the keys.
+struct alignas(8) Subtrees {
+  int count, segments;
+  int16_t slots[kMaxSegments];
+  int8_t starting_at[kMaxSegments];  // The index of the one that starts with each segment, or -1.
+};
+
 struct Keys {
   PagedCache cache;
   const int* table;
@@ -53,7 +74,8 @@ struct Keys {
 
 // Masked calls are dense ones whose units leave out the keys that their rows do not see. They have kernels of
 // their own, because code that a plain call merely jumps over costs it 3% in misses of the instruction cache.
-enum class Kind { kPlain, kMasked, kSparse };
+// So have batch-invariant calls, of which the dense ones count as masked.
+enum class Kind { kPlain, kMasked, kSparse, kInvariant, kSparseInvariant };
 
 // kAmpere is the narrow core without Hopper's features, for every other GPU. It runs plain calls as masked.
 enum class Cores { kNarrow, kWide, kAmpere };
@@ -72,13 +94,15 @@ struct Problem : DecodeParams {
   Divisor by_batch, by_row_groups, by_group_heads, by_tokens;
   Keys keys[2];
 
+  bool trimmed;   // Whether units are other than a plan assumes.
   bool converts;  // Whether any keys go through a KeyConverter.
   bool has_cache_maps;
   CachePolicy cache_policy;
 
-  Fp16* partial_values;            // [slot, block_rows, dim_v]
+  Fragment* partial_values;        // [slot, block_rows, dim_v / 8]
   PartialHeader* partial_headers;  // [slot, block_rows, dim_v / 64]
   Portion* portions;               // [block, 2]
+  Subtrees* subtrees;              // [block, 2]
 
   CUtensorMap query_maps[2];  // Boxes of one slab of a block's rows, from the nope and the rope part.
   CUtensorMap cache_maps[2];  // Boxes of 8 consecutive slots, for each part of a stage.

@@ -13,6 +13,8 @@ class QueryLoader {
   // Sparse calls may find their keys in the L2, and queries that are read once should not push those out.
   static constexpr CachePolicy kPolicy = Core::kSparse ? CachePolicy::EVICT_FIRST : CachePolicy::EVICT_NORMAL;
 
+  static constexpr int kPrefetchTiles = 5;
+
  public:
   __device__ QueryLoader(const Problem& problem, typename Core::Shared& shared)
       : problem(problem), shared(shared), producer{shared.ring} {}
@@ -25,18 +27,23 @@ class QueryLoader {
       const bool opens = at.tile == 0;
       at = describe_piece(piece, problem, unit, at, share.end);
       shared.ring.announce_piece(index);
-      set_scale<Core>(piece, problem, unit.length.invalid);
+      // The key warps need not wait for the rest.
+      const float scale_log2 = find_scale_log2<Core>(problem);
+      if (index == 0) shared.ring.scale_log2 = fmaxf(scale_log2, FLT_MIN);
+      piece.invalid = unit.length.invalid | isnan(scale_log2);
       if (Core::kMasked && opens) check_trimmed_pages(unit, piece);
-      producer.await_all();
-      if constexpr (Core::kHopper) {
-        copy_queries(piece.block, index);
-        __syncwarp();
-        if (elect_one()) producer.full(0).arrive_expecting(Core::kRows * Core::kKeySlabs * kSlabBytes);
-      } else {
-        gather_queries(piece.block);
+#pragma unroll 1
+      for (int stage = 0; stage < Core::kQueryStages; ++stage, producer.cursor.advance()) {
+        producer.await_all();
+        if constexpr (Core::kHopper) {
+          copy_queries(piece.block, index);
+          __syncwarp();
+          if (elect_one()) producer.full(0).arrive_expecting(Core::kRows * Core::kKeySlabs * kSlabBytes);
+        } else {
+          gather_queries(piece.block, stage * Core::kStageRows);
+        }
+        if constexpr (Core::kParts == 2) producer.publish(1);
       }
-      if constexpr (Core::kParts == 2) producer.publish(1);
-      producer.cursor.advance();
 #pragma unroll 1
       for (int cache = 0; cache < 1 + Core::kSparse; ++cache) check_keys(piece, cache);
     }
@@ -80,13 +87,14 @@ class QueryLoader {
   }
 
   // Without the copy engine. Rows past the request's, and columns past `dim`, become zeros.
-  __device__ void gather_queries(const RowBlock& block) {
+  __device__ void gather_queries(RowBlock block, int skipped_rows) {
+    block.first_row += skipped_rows;
     const int group_heads = problem.by_group_heads.value, chunk = lane_index() % kSlabChunks;
     const int matrix = (problem.ragged ? 0 : block.request * problem.kv_heads) + block.kv_head;
     const int first_row =
         (matrix * problem.q_len + (problem.ragged ? block.first_token : 0)) * group_heads + block.first_row;
 #pragma unroll 1
-    for (int row = lane_index() / kSlabChunks; row < Core::kRows; row += kWarpThreads / kSlabChunks) {
+    for (int row = lane_index() / kSlabChunks; row < Core::kStageRows; row += kWarpThreads / kSlabChunks) {
       const int64_t index = first_row + row;
       const auto* nope = static_cast<const uint16_t*>(problem.q_nope) + index * problem.nope_dim;
       const auto* rope = static_cast<const uint16_t*>(problem.q_rope) +
@@ -118,6 +126,18 @@ class QueryLoader {
     }
   }
 
+  // A DirectConverter looks only one tile ahead, which does not cover a read from memory. Two lanes share a
+  // row.
+  __device__ void prefetch_row(const PagedCache& cache, const Piece& piece, int slot) const {
+    if (slot < 0) return;
+    const uint8_t* row = cache.format == Format::kV4 ? cache.body<Format::kV4>(slot, 0)
+                                                     : cache.body<Format::k16Bit>(slot, piece.block.kv_head);
+    const int last = cache.row_bytes - 1;
+#pragma unroll 1
+    for (int offset = lane_index() % 2 * kSlabBytes; offset < last + kSlabBytes; offset += 2 * kSlabBytes)
+      prefetch_line(row + min(offset, last));
+  }
+
   __device__ void check_keys(Piece& piece, int cache) {
     const int lane = lane_index();
     const Stretch& stretch = piece.stretches[cache];
@@ -132,8 +152,11 @@ class QueryLoader {
       for (int entry = lane * 32; entry < min(count, 4096); entry += 32 * kWarpThreads)
         prefetch_line(entries + entry);
     }
+    Source<Core> ahead(problem, piece, cache, kPrefetchTiles * kTileKeys + lane / 2);
 #pragma unroll 1
     for (int tiles_left = warp_uniform(stretch.tiles); tiles_left > 0; --tiles_left) {
+      if (!Core::kHopper && problem.keys[cache].cache.format != Format::k16Bit && tiles_left > kPrefetchTiles)
+        prefetch_row(problem.keys[cache].cache, piece, ahead.next(kTileKeys));
       const int slots[2] = {low.next(kTileKeys), kTileKeys > kWarpThreads ? high.next(kTileKeys) : kNoSlot};
       if constexpr (Core::kSparse) {
         const uint64_t present =

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/mask.cuh"
+#include "common/softmax.cuh"
 #include "latent/problem.cuh"
 
 namespace jax_mla::latent {
@@ -77,27 +78,6 @@ struct Unit {
       seen_by_all.end = min(top.end, length.value - block.q_len);
     }
     if (keys[0].end <= keys[0].begin) keys[0] = {0, 0};
-  }
-};
-
-// The segments of a unit in a batch-invariant call.
-template <class Core>
-struct Segments {
-  int count, tiles;  // The last has fewer tiles.
-  int first_slot;    // For this block's part of the first. The others follow, a cluster's blocks apart.
-
-  __device__ Segments(const Problem& problem, const Unit<Core>& unit) {
-    const RowBlock& block = unit.block;
-    const int cluster_shift = problem.geometry.cluster_blocks - 1;
-    const unsigned all = max(unit.tiles(), 1);
-    const int row_groups = (problem.rows_of(block) - 1) / Core::kRows + 1 + cluster_shift >> cluster_shift;
-    tiles = ceil_div<unsigned>(all, problem.segment_rule.segments(all, row_groups));
-    count = ceil_div<unsigned>(all, tiles);
-    const int first_segment =
-        (block.request * problem.kv_heads + block.kv_head) * problem.segment_rule.slots_per_request +
-        (block.first_row / Core::kRows >> cluster_shift) *
-            (problem.segment_rule.slots_per_request / unsigned(row_groups));
-    first_slot = (first_segment << cluster_shift) + problem.rank();
   }
 };
 

@@ -16,7 +16,7 @@ namespace jax_mla::latent {
 template <class Shape>
 struct WideLayout {
   static constexpr int kTileKeys = kWideTileKeys;
-  static constexpr int kKeyWarps = 3;
+  static constexpr int kKeyWarps = 3, kQueryStages = 1;
   // The slab after the values is free once the scores exist, and then carries the weights.
   static constexpr int kWeightSlab = Shape::kFp8 ? Shape::kValueSlabs / 2 : Shape::kValueSlabs;
   static constexpr int kStageSlabs = kWeightSlab + 1;
@@ -38,7 +38,7 @@ struct WideCore : Shape, WideLayout<Shape> {
   using Layout::kStages, Layout::kTileKeys, Layout::kWeightSlab, Layout::part_begin;
   using Shape::kFp8, Shape::kKeySlabs, Shape::kValueSlabs;
 
-  static constexpr int kRows = kWideRows;
+  static constexpr int kRows = kWideRows, kStageRows = kRows;
   static constexpr bool kMayPair = true;
   static constexpr int kThreads = 4 * kWarpgroupThreads;
   static constexpr int kValueWarps = 8;
@@ -47,7 +47,8 @@ struct WideCore : Shape, WideLayout<Shape> {
   // The queries' first slabs pass through one stage into registers. The rest stay in shared memory.
   static constexpr int kRegisterSlabs = Ring::kStageBytes / (kRows * kSlabBytes);
 
-  // One for each piece that can be in the ring, and one more if they are read after its last stage is freed.
+  // One for each segment that can be in the ring, and one more if they are read after its last stage is
+  // freed.
   static constexpr int kTotalCopies = (kStages + 1) / 2 + kFp8;
 
   struct Shared {
@@ -72,8 +73,8 @@ struct WideCore : Shape, WideLayout<Shape> {
       if (slab < kRegisterSlabs) return stage(index) + slab * kRows * kSlabBytes;
       return shared_address(resident_queries[slab - kRegisterSlabs]);
     }
-    __device__ auto& totals_of(unsigned piece, int row_pair) {
-      return totals[piece % kTotalCopies][row_pair];
+    __device__ auto& totals_of(unsigned result, int row_pair) {
+      return totals[result % kTotalCopies][row_pair];
     }
   };
 
@@ -116,7 +117,7 @@ struct WideCore : Shape, WideLayout<Shape> {
     const int row_pair = 8 * warp + lane_row();
     Ring& ring = shared.ring;
     typename Ring::Cursor cursor;
-    for (int index = 0;; ++index) {
+    for (int index = 0, results = 0;; ++index) {
       // Only the first part has data, but no part may be released before every loader has passed it.
       for (const Barrier& barrier : ring.full[cursor.stage]) barrier.wait(cursor.phase);
       Queries queries;
@@ -125,83 +126,88 @@ struct WideCore : Shape, WideLayout<Shape> {
       cursor.advance();
 
       const auto& piece = ring.piece(index);
-      const int first_key = warp_uniform(piece.stretches[0].first_key),
-                end_key = first_key + warp_uniform(piece.tiles) * kTileKeys;
       const Interval seen_by_all = {warp_uniform(piece.seen_by_all.begin),
                                     warp_uniform(piece.seen_by_all.end)};
-      const float scale_log2 = __int_as_float(warp_uniform(__float_as_int(piece.scale_log2)));
-      OnlineSoftmax softmax;
-      LargestScores largest;
-      // A tile's weights are announced only when most of the next tile's scores have been issued. The value
-      // product then fills the tensor cores during that tile's softmax, instead of competing with its scores.
-      bool owes_signal = false, landed = false;
-      for (int key = first_key; key < end_key; key += kTileKeys) {
-        if (!landed) {
-          // A converter cannot start on a stage before it is free, so holding one back would only stall it.
-          if (problem.converts) {
-            shared.weights_ready[previous_stage].arrive_if(owes_signal);
-            owes_signal = false;
+      const float scale_log2 = __int_as_float(warp_uniform(__float_as_int(ring.scale_log2)));
+      for_segments<WideCore>(piece, [&](int, int first_key, int end_key) {
+        OnlineSoftmax softmax;
+        LargestScores largest;
+        // A tile's weights are announced only when most of the next tile's scores have been issued. The value
+        // product then fills the tensor cores during that tile's softmax, instead of competing with its
+        // scores.
+        bool owes_signal = false, landed = false;
+        for (int key = first_key; key < end_key; key += kTileKeys) {
+          if (!landed) {
+            // A converter cannot start on a stage before it is free, so holding one back would only stall it.
+            if (problem.converts) {
+              shared.weights_ready[previous_stage].arrive_if(owes_signal);
+              owes_signal = false;
+            }
+            ring.full[cursor.stage][0].wait(cursor.phase);
           }
-          ring.full[cursor.stage][0].wait(cursor.phase);
-        }
 
-        const uint64_t present = Shape::kSparse ? ring.present[cursor.stage] : 0;
-        Scores scores;
-        const auto keys = summed_over_columns(shared.stage(cursor.stage), Ring::kGroupBytes);
-        const auto resident = summed_over_columns(shared_address(shared.resident_queries));
-        cute::warpgroup_arrive();
+          const uint64_t present = Shape::kSparse ? ring.present[cursor.stage] : 0;
+          Scores scores;
+          const auto keys = summed_over_columns(shared.stage(cursor.stage), Ring::kGroupBytes);
+          const auto resident = summed_over_columns(shared_address(shared.resident_queries));
+          cute::warpgroup_arrive();
 #pragma unroll
-        for (int slab = 0; slab < kKeySlabs; ++slab) {
-          if (slab == part_begin(1) - 1) landed = ring.full[cursor.stage][1].has_completed(cursor.phase);
-          if (slab == part_begin(1)) {
-            wgmma_commit();
-            if (!landed) ring.full[cursor.stage][1].wait(cursor.phase);
-            cute::warpgroup_arrive();
-          }
-          if (slab == (kFp8 ? 0 : kKeySlabs - 2)) shared.weights_ready[previous_stage].arrive_if(owes_signal);
+          for (int slab = 0; slab < kKeySlabs; ++slab) {
+            if (slab == part_begin(1) - 1) landed = ring.full[cursor.stage][1].has_completed(cursor.phase);
+            if (slab == part_begin(1)) {
+              wgmma_commit();
+              if (!landed) ring.full[cursor.stage][1].wait(cursor.phase);
+              cute::warpgroup_arrive();
+            }
+            if (slab == (kFp8 ? 0 : kKeySlabs - 2))
+              shared.weights_ready[previous_stage].arrive_if(owes_signal);
 #pragma unroll
-          for (int step = 0; step < steps_in(slab); ++step) {
-            const auto right = keys + (slab * kAtomBytes + 32 * step);
-            if (slab < kHeldSlabs) {
-              wgmma<Key>(scores, queries[slab][step], right, slab + step > 0);
-            } else {
-              wgmma<Key>(scores, resident + ((slab - kRegisterSlabs) * kRows * kSlabBytes + 32 * step),
-                         right);
+            for (int step = 0; step < steps_in(slab); ++step) {
+              const auto right = keys + (slab * kAtomBytes + 32 * step);
+              if (slab < kHeldSlabs) {
+                wgmma<Key>(scores, queries[slab][step], right, slab + step > 0);
+              } else {
+                wgmma<Key>(scores, resident + ((slab - kRegisterSlabs) * kRows * kSlabBytes + 32 * step),
+                           right);
+              }
             }
           }
-        }
-        wgmma_commit();
-        const bool needs_mask =
-            Shape::kSparse ? present != Ring::kAllPresent : !seen_by_all.covers(key, kTileKeys);
-        TileMask mask;
-        if (!Shape::kSparse && needs_mask) [[unlikely]]
-          mask.find<WideCore>(problem, piece, 16 * warp, key);
-        wgmma_wait(scores);
+          wgmma_commit();
+          const bool needs_mask =
+              Shape::kSparse ? present != Ring::kAllPresent : !seen_by_all.covers(key, kTileKeys);
+          TileMask mask;
+          if (!Shape::kSparse && needs_mask) [[unlikely]]
+            mask.find<WideCore>(problem, piece, 16 * warp, key);
+          wgmma_wait(scores);
 
-        if (needs_mask) [[unlikely]] {
-          Shape::kSparse ? mask_absent(scores, ring.present[cursor.stage]) : mask.apply(scores);
+          if (needs_mask) [[unlikely]] {
+            Shape::kSparse ? mask_absent(scores, ring.present[cursor.stage]) : mask.apply(scores);
+          }
+          if constexpr (Shape::kSparse) largest.update(problem, scores);
+          previous_stage = cursor.stage;
+          cursor.advance();
+          // Asked now, so that the answer arrives during the softmax.
+          landed = ring.full[cursor.stage][0].has_completed(cursor.phase);
+          Weights weights;
+          shared.rescale[previous_stage][row_pair] =
+              softmax.update<Element>(scores, weights, scale_log2, key == first_key);
+          store_weights(weights, shared.stage(previous_stage), warp);
+          owes_signal = lane == 0;
         }
-        if constexpr (Shape::kSparse) largest.update(problem, scores);
-        previous_stage = cursor.stage;
-        cursor.advance();
-        // Asked now, so that the answer arrives during the softmax.
-        landed = ring.full[cursor.stage][0].has_completed(cursor.phase);
-        Weights weights;
-        shared.rescale[previous_stage][row_pair] =
-            softmax.update<Element>(scores, weights, scale_log2, key == first_key);
-        store_weights(weights, shared.stage(previous_stage), warp);
-        owes_signal = lane == 0;
-      }
 
-      shared.resident_free.arrive_if(lane == 0);
-      if constexpr (Shape::kSparse) largest.store(problem, piece, 16 * warp);
-      if (piece.invalid) softmax.invalidate();
+        shared.resident_free.arrive_if(
+            lane == 0 &&
+            (!Shape::kInvariant || end_key == piece.stretches[0].first_key + piece.tiles * kTileKeys));
+        if constexpr (Shape::kSparse) largest.store(problem, piece, scale_log2, 16 * warp);
+        if (piece.invalid) softmax.invalidate();
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        shared.totals_of(index, row_pair)[half] = softmax.total(half);
-      }
-      __syncwarp();
-      shared.weights_ready[previous_stage].arrive_if(lane == 0);
+        for (int half = 0; half < 2; ++half) {
+          shared.totals_of(results, row_pair)[half] = softmax.total(half);
+        }
+        __syncwarp();
+        shared.weights_ready[previous_stage].arrive_if(lane == 0);
+        ++results;
+      });
       if (warp_uniform(piece.is_last)) return;
     }
   }

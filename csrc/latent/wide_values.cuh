@@ -30,43 +30,45 @@ __device__ inline void accumulate_values(const Problem& problem, typename Core::
   const int row_pair = warp % 4 * 8 + lane_row();
   const int first_slab = warp / 4 * kOwnSlabs;
   typename Core::Ring::Cursor cursor;
-  for (int index = 0;; ++index) {
+  for (int index = 0, results = 0;; ++index) {
     cursor.advance();  // Past the queries.
-    const Piece& piece = shared.ring.piece(index);
-    float output[kOwnColumns] = {};
-    RowTotal totals[2];
-    for (int tile = 0, tiles = 1; tile < tiles; ++tile, cursor.advance()) {
-      shared.weights_ready[cursor.stage].wait(cursor.phase);
-      const float2 rescale = shared.rescale[cursor.stage][row_pair];
-      tiles = piece.tiles;
-      fence_async_proxy();  // For the weights, and for gathered rows.
-      if (tile > 0) rescale_rows(output, rescale);
-      const auto weights = weights_in<Core>(shared.stage(cursor.stage));
-      const auto values =
-          summed_over_rows(shared.stage(cursor.stage) + first_slab * kAtomBytes, kAtomBytes, kGroupBytes);
-      wgmma_begin(output);
-      // Two slabs at a time is also the most that ptxas accepts in a block of 512 threads.
+    const Piece& piece = shared.ring.await_piece(index);
+    for_segments<Core>(piece, [&](int segment, int first_key, int end_key) {
+      float output[kOwnColumns] = {};
+      RowTotal totals[2];
+      for (int key = first_key; key < end_key; key += Core::kTileKeys, cursor.advance()) {
+        shared.weights_ready[cursor.stage].wait(cursor.phase);
+        const float2 rescale = shared.rescale[cursor.stage][row_pair];
+        fence_async_proxy();  // For the weights, and for gathered rows.
+        if (key > first_key) rescale_rows(output, rescale);
+        const auto weights = weights_in<Core>(shared.stage(cursor.stage));
+        const auto values =
+            summed_over_rows(shared.stage(cursor.stage) + first_slab * kAtomBytes, kAtomBytes, kGroupBytes);
+        wgmma_begin(output);
+        // Two slabs at a time is also the most that ptxas accepts in a block of 512 threads.
 #pragma unroll
-      for (int part = 0; part < 2; ++part) {
+        for (int part = 0; part < 2; ++part) {
 #pragma unroll
-        for (int step = 0; step < Core::kKeySteps; ++step) {
-          wgmma<typename Core::Element>(
-              columns<kOwnColumns>(output, part * kOwnColumns), weights + 2 * step * kGroupBytes,
-              values + (2 * step * kGroupBytes + Core::part_begin(part) * kAtomBytes));
+          for (int step = 0; step < Core::kKeySteps; ++step) {
+            wgmma<typename Core::Element>(
+                columns<kOwnColumns>(output, part * kOwnColumns), weights + 2 * step * kGroupBytes,
+                values + (2 * step * kGroupBytes + Core::part_begin(part) * kAtomBytes));
+          }
+          wgmma_commit();
         }
-        wgmma_commit();
+        // Read while the last stage is still held: once it is free, later pieces can overwrite them.
+        if (key + Core::kTileKeys == end_key) [[unlikely]] {
+          for (int half = 0; half < 2; ++half) totals[half] = shared.totals_of(results, row_pair)[half];
+        }
+        cute::warpgroup_wait<1>();
+        release_part<Core>(problem, shared, cursor.stage, 0, lane);
+        wgmma_wait(output);
+        release_part<Core>(problem, shared, cursor.stage, 1, lane);
       }
-      tiles = warp_uniform(tiles);
-      // Read while the last stage is still held: once it is free, later pieces can overwrite them.
-      if (tile + 1 == tiles) [[unlikely]] {
-        for (int half = 0; half < 2; ++half) totals[half] = shared.totals_of(index, row_pair)[half];
-      }
-      cute::warpgroup_wait<1>();
-      release_part<Core>(problem, shared, cursor.stage, 0, lane);
-      wgmma_wait(output);
-      release_part<Core>(problem, shared, cursor.stage, 1, lane);
-    }
-    store_piece<Core, 2>(problem, piece, output, totals, warp % 4 * 16, first_slab, shared.staging[warp]);
+      store_piece<Core, 2>(problem, piece, segment, output, totals, warp % 4 * 16, first_slab,
+                           shared.staging[warp]);
+      ++results;
+    });
     if (warp_uniform(piece.is_last)) return;
   }
 }
@@ -91,19 +93,20 @@ struct Fp8Values {
     const int own_offset =
         warp / 2 * kAtomBytes + swizzled_offset(lane % 16, warp % 2 * 4 + lane / 16, kGroupBytes);
     typename Core::Ring::Cursor cursor;
-    for (int index = 0;; ++index) {
+    for (int index = 0, results = 0;; ++index) {
       cursor.advance();  // Past the queries.
-      const Piece& piece = shared.ring.piece(index);
-      Output output = {};
-      for (int tile = 0, tiles = 1; tile < tiles; ++tile, cursor.advance()) {
-        shared.weights_ready[cursor.stage].wait(cursor.phase);
-        tiles = piece.tiles;
-        if (has_columns) add_tile(output, shared, cursor.stage, own_offset, lane, tile == 0);
-        tiles = warp_uniform(tiles);
+      const Piece& piece = shared.ring.await_piece(index);
+      for_segments<Core>(piece, [&](int segment, int first_key, int end_key) {
+        Output output = {};
+        for (int key = first_key; key < end_key; key += Core::kTileKeys, cursor.advance()) {
+          shared.weights_ready[cursor.stage].wait(cursor.phase);
+          if (has_columns) add_tile(output, shared, cursor.stage, own_offset, lane, key == first_key);
 #pragma unroll
-        for (int part = 0; part < 2; ++part) release_part<Core>(problem, shared, cursor.stage, part, lane);
-      }
-      if (has_columns) store(problem, shared, index, output, warp);
+          for (int part = 0; part < 2; ++part) release_part<Core>(problem, shared, cursor.stage, part, lane);
+        }
+        if (has_columns) store(problem, shared, piece, segment, results, output, warp);
+        ++results;
+      });
       if (warp_uniform(piece.is_last)) return;
     }
   }
@@ -154,10 +157,9 @@ struct Fp8Values {
     }
   }
 
-  static __device__ void store(const Problem& problem, typename Core::Shared& shared, int index,
-                               const Output& output, int warp) {
+  static __device__ void store(const Problem& problem, typename Core::Shared& shared, const Piece& piece,
+                               int segment, int result, const Output& output, int warp) {
     auto& scratch = shared.raw[warp].rows;
-    const Piece& piece = shared.ring.piece(index);
 #pragma unroll
     for (int first_row = 0; first_row < Core::kRows; first_row += 16) {
       if (!problem.has_row(piece.block, first_row)) break;
@@ -180,8 +182,9 @@ struct Fp8Values {
         reinterpret_cast<float2&>(rows[i]) =
             reinterpret_cast<float2&>(scratch[8 * half_of(i) + lane_row()][column_of(i) + lane_column()]);
       }
-      store_piece<Core, 1>(problem, piece, rows, shared.totals_of(index, first_row / 2 + lane_row()),
-                           first_row, warp, shared.staging[warp]);
+      store_piece<Core, 1>(problem, piece, segment, rows,
+                           shared.totals_of(result, first_row / 2 + lane_row()), first_row, warp,
+                           shared.staging[warp]);
     }
   }
 };

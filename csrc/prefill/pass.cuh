@@ -80,13 +80,17 @@ struct PassShape {
 // Calls body(PassShape) with the instantiation that serves the inputs.
 template <bool kIsBackward, bool kOwnsQueries, class Body>
 void with_pass_shape(const Inputs& inputs, Body body) {
-  const int dim = tiling_for(inputs.q.width(), inputs.v.width(), kIsBackward).dim;
+  const Tiling tiling = tiling_for(inputs.q.width(), inputs.v.width(), kIsBackward);
+  const int dim = tiling.dim;
 #ifdef JAX_MLA_ONE_SHAPE
   if (inputs.element != ElementType::kBf16 || dim != 192)
     throw std::invalid_argument("this build has one shape");
   body(PassShape<Bf16, 192, 128, kIsBackward, kOwnsQueries>{});
 #else
   const auto with_dims = [&]<class Element>(Element) {
+    if constexpr (!kIsBackward) {
+      if (tiling.dim_v == 64) return body(PassShape<Element, 128, 64, kIsBackward, kOwnsQueries>{});
+    }
     if (dim == 128) return body(PassShape<Element, 128, 128, kIsBackward, kOwnsQueries>{});
     if (dim == 192) return body(PassShape<Element, 192, 128, kIsBackward, kOwnsQueries>{});
     body(PassShape<Element, 256, 256, kIsBackward, kOwnsQueries>{});

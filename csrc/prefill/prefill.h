@@ -94,6 +94,7 @@ struct Tiling {
 
 constexpr Tiling tiling_for(int dim, int dim_v, bool backward) {
   if (dim > 192 || dim_v > 128) return {256, 256, backward ? 64 : 128, 64};
+  if (dim <= 128 && dim_v <= 64 && !backward) return {128, 64, 128, 128};
   return {dim > 128 ? 192 : 128, 128, 128, backward ? 64 : 128};
 }
 

@@ -14,7 +14,6 @@ from jax_mla._settings import DecodeSettings
 from jax_mla._transforms import Operands
 
 _DIMS = ((576, 512), (512, 512), (320, 256), (288, 256))
-_MAX_SCRATCH_BYTES = 2**35
 
 
 def why_unsupported(operands: Operands, settings: DecodeSettings) -> str | None:
@@ -146,9 +145,6 @@ def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...
 
     max_logits = jax.ShapeDtypeStruct(lse.shape if settings.wants_max_logits else (0,), jnp.float32)
     scratch = jax.ShapeDtypeStruct((kernels().decode_scratch_bytes(shape),), jnp.uint8)
-    checks.expect_at_most(
-        "The scratch for enable_batch_invariant, in bytes,", scratch.size, _MAX_SCRATCH_BYTES
-    )
     results = jax.ffi.ffi_call("jax_mla_decode", (out, lse, max_logits, scratch))(
         *[*map(by_kv_head, parts), absent(parts[0].dtype)][:2],
         *optional(jnp.int32, "cache", "indices" if sparse else "table", "lengths"),

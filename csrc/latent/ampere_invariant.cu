@@ -1,0 +1,7 @@
+#include "latent/kernel.cuh"
+
+namespace jax_mla::latent {
+
+template void launch_cores<Cores::kAmpere, Kind::kInvariant>(const Problem&, cudaStream_t);
+
+}  // namespace jax_mla::latent

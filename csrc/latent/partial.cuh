@@ -1,0 +1,128 @@
+// A warp's part of a partial result, in the form in which it is stored.
+#pragma once
+
+#include "common/store.cuh"
+#include "latent/segments.cuh"
+
+namespace jax_mla::latent {
+
+// The warp holds 16 rows. The values are divided into `kParts` equal parts, and it holds the slabs from
+// `first_slab` on of each.
+template <class Shape, int kParts, int kOwnSlabs>
+constexpr __device__ int slab_of(int own) {
+  return own / (kOwnSlabs / kParts) * (Shape::kValueSlabs / kParts) + own % (kOwnSlabs / kParts);
+}
+
+template <class Shape, int kParts, int kFloats>
+class WarpPartial {
+  static constexpr int kOwnSlabs = 2 * kFloats / kSlabColumns;
+  static_assert(kOwnSlabs <= 4, "the four lanes of a row write one header each");
+
+ public:
+  PartialHeader headers[2];
+
+  // `factors` would turn `output` into this thread's two rows of the result.
+  __device__ WarpPartial(const Problem& problem, const RowBlock& block, int first_row, int first_slab,
+                         const float (&output)[kFloats], const float (&log2_sum_exps)[2],
+                         const float (&factors)[2])
+      : problem(problem),
+        first_line((first_row + lane_row()) * Shape::kValueSlabs + first_slab),
+        exists{problem.has_row(block, first_row + lane_row()),
+               problem.has_row(block, first_row + lane_row() + 8)} {
+    float largest[4] = {1e-30f, 1e-30f, 1e-30f, 1e-30f};  // Keeps the reciprocal finite.
+#pragma unroll
+    for (int i = 0; i < kFloats; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(output[i]));
+    float per_peak[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float peak = row_max(fmaxf(largest[2 * half], largest[2 * half + 1]));
+      per_peak[half] = fast_reciprocal(peak);
+      headers[half] = {log2_sum_exps[half], peak * factors[half]};
+    }
+#pragma unroll
+    for (int i = 0; i < kFloats; i += 2)
+      word_of(i) = pack<Fp16>(output[i] * per_peak[half_of(i)], output[i + 1] * per_peak[half_of(i)]);
+  }
+
+  // In units of the headers' scales.
+  __device__ void widen(float (&output)[kFloats]) {
+#pragma unroll
+    for (int i = 0; i < kFloats; i += 2) {
+      const float2 pair = unpack<Fp16>(word_of(i));
+      output[i] = pair.x;
+      output[i + 1] = pair.y;
+    }
+  }
+
+  __device__ void store(int slot) const {
+    const int lane_in_row = lane_index() % 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const unsigned line = line_in(slot, half);
+      if (exists[half] && lane_in_row < kOwnSlabs)
+        problem.partial_headers[line + slab_of<Shape, kParts, kOwnSlabs>(lane_in_row)] = headers[half];
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i)
+        store_if(exists[half], chunk_at(line, i), reinterpret_cast<const uint4&>(chunks[half][i]));
+    }
+  }
+
+  // Joins in what this warp stored in `slot`, which covers the keys just before.
+  __device__ void absorb(int slot) {
+    __syncwarp();
+    PartialHeader earlier_headers[2];
+    Fragment earlier[2][kChunks];
+    // Rows that do not exist read whatever is there, and are never stored.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      earlier_headers[half] = problem.partial_headers[line_in(slot, half)];
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i)
+        earlier[half][i] = load_if(exists[half], chunk_at(line_in(slot, half), i));
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Join<typename Shape::Result> join(earlier_headers[half], headers[half]);
+      headers[half] = join.header;
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) chunks[half][i] = join(earlier[half][i], chunks[half][i]);
+    }
+    __syncwarp();
+  }
+
+  // Spares the L2 writing back what this warp stored in `slot`.
+  __device__ void discard(int slot) const {
+    const int lane_in_row = lane_index() % 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const unsigned line = line_in(slot, half) + slab_of<Shape, kParts, kOwnSlabs>(lane_in_row);
+      if (lane_in_row < kOwnSlabs) discard_line(problem.partial_values + line * kSlabChunks);
+    }
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kChunks = 2 * kOwnSlabs;
+
+  // The inverse of pair_in_line.
+  __device__ uint32_t& word_of(int element) {
+    const int group = column_of(element) / 8;
+    return chunks[half_of(element)][group / 8 * 2 + group % 2].word[group % 8 / 2];
+  }
+
+  __device__ unsigned line_in(int slot, int half) const {
+    return (slot * problem.geometry.block_rows + 8 * half) * Shape::kValueSlabs + first_line;
+  }
+
+  __device__ Fragment* chunk_at(unsigned line, int index) const {
+    return problem.partial_values + stored_chunk<Shape>(line, lane_index() % 4) +
+           stored_chunk<Shape>(slab_of<Shape, kParts, kOwnSlabs>(index / 2), index % 2 * 4);
+  }
+
+  const Problem& problem;
+  const int first_line;
+  const bool exists[2];
+  Fragment chunks[2][kChunks];
+};
+
+}  // namespace jax_mla::latent
