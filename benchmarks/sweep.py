@@ -1,5 +1,8 @@
-"""The models that people run, with their heads divided by 1, 2 and 8, from tiny to ten times the usual size."""
+"""Real models, with their heads divided by 1, 2 and 8, from tiny to ten times the usual size."""
 
+from collections.abc import Sequence
+
+from benchmarks.case import Case
 from benchmarks.decode import Decode
 from benchmarks.prefill import Prefill
 from benchmarks.sparse import SparseDecode, SparsePrefill
@@ -24,11 +27,11 @@ def _prefill(backward: bool) -> list[Prefill]:
         Prefill(batch, length, heads, dim, dim_v, backward=backward)
         for all_heads, dim, dim_v in models
         for heads in _shards(all_heads)
-        for batch, length in ((1, 128), (5, 1500), (1, 40000))
+        for batch, length in ((1, 128), (5, 1500), (1, 40000 if heads <= 16 else 15000))
     ]
 
 
-SUITES = {
+SUITES: dict[str, Sequence[Case]] = {
     "sweep-decode": _decode(fp8=False),
     "sweep-fp8": _decode(fp8=True),
     "sweep-sparse": [

@@ -69,7 +69,7 @@ def flash_mla_with_kvcache(
       descale_q, descale_k: The scale of an FP8 `q`, and of an `"fp8"` cache. Positive; 1 by default.
       kv_format, extra_kv_format: Needed where two formats fit a cache.
       enable_batch_invariant: A request gets the same bits whatever else is in the batch, for equal `q_len`,
-        heads and sharding. Ignores the plan and `shared_prefix_len`, and takes more scratch.
+        heads and sharding. No plan changes them. Ignores `shared_prefix_len`, and takes more scratch.
       cu_seqlens_q: `[batch + 1]` boundaries of ragged queries. `q`, `indices`, `tree_mask` and both results
         then have one axis `tokens` for `batch` and `q_len`, and `topk_length` is `[tokens]`.
       cache_starts: `[batch]`. Keys before this position are skipped.

@@ -52,12 +52,15 @@ def _axes(operands: Operands, settings: DecodeSettings, cache_axes: str = "_ _ _
     )
 
 
+def _kernel(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...]:
+    return fold_vmap(functools.partial(cuda.decode, settings=settings), _axes(operands, settings))(operands)
+
+
 def decode_on_shard(operands: Operands, settings: DecodeSettings, backend: Backend) -> tuple[jax.Array, ...]:
     """Returns `out`, then `lse` and any `max_logits`, both as `[batch, heads, q_len]`."""
-    if "prefix" in operands:
-        return attend_with_prefix(functools.partial(decode_on_shard, backend=backend), operands, settings)
-    kernel = fold_vmap(functools.partial(cuda.decode, settings=settings), _axes(operands, settings))
-    return on_backend(backend, kernel, functools.partial(xla.decode, settings=settings))(operands)
+    kernel = functools.partial(attend_with_prefix, _kernel, settings=settings, in_one_call=settings.hopper)
+    portable = functools.partial(attend_with_prefix, xla.decode, settings=settings, in_one_call=False)
+    return on_backend(backend, kernel, portable)(operands)
 
 
 def _decode_across_pages(

@@ -15,8 +15,12 @@ from jax_mla._transforms import Operands
 Decode = Callable[[Operands, DecodeSettings], tuple[jax.Array, ...]]
 
 
-def attend_with_prefix(decode: Decode, operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...]:
-    """No mask may hide the start of a request."""
+def attend_with_prefix(
+    decode: Decode, operands: Operands, settings: DecodeSettings, in_one_call: bool
+) -> tuple[jax.Array, ...]:
+    """No mask may hide the start of a request. `in_one_call` lets the kernels overlap the two parts."""
+    if "prefix" not in operands:
+        return decode(operands, settings)
     operands = dict(operands)
     prefix = operands.pop("prefix")
     rows, q_len, heads, _ = operands["q"].shape
@@ -33,15 +37,35 @@ def attend_with_prefix(decode: Decode, operands: Operands, settings: DecodeSetti
         unmasked = jnp.minimum(unmasked, reach.first_new_key)
     prefix = jnp.minimum(prefix, unmasked.min(where=is_live, initial=key_capacity(operands))).clip(0)
 
-    together: Operands = {
-        name: operands[name] for name in ("cache", "descale_q", "descale_k") if name in operands
+    common = {name: operands[name] for name in ("cache", "descale_q", "descale_k") if name in operands}
+    queries: Operands = {
+        name: jax.lax.collapse(operands[name], 0, 2) for name in ("q", "q_rope") if name in operands
     }
-    for name in ("q", "q_rope"):
-        if name in operands:
-            together[name] = jax.lax.collapse(operands[name], 0, 2)[None]
-    together |= {"table": operands["table"][reach.request[is_live.argmax()]][None], "lengths": prefix}
-    out, lse = decode(together, dataclasses.replace(settings, rule=NO_MASK))
-    lse = jnp.where(is_live[:, None, None], lse.reshape(heads, rows, q_len).swapaxes(0, 1), jnp.inf)
+    shared = {"table": operands["table"][reach.request[is_live.argmax()]][None], "lengths": prefix}
+    unmasked_settings = dataclasses.replace(settings, rule=NO_MASK)
+    if in_one_call and not {"cu_q", "tree"} & operands.keys():
+        ragged = _prefix_then_requests(queries, shared, operands, reach)
+        out, lse = (
+            x.reshape(2, rows, q_len, *x.shape[1:]) for x in decode(common | ragged, unmasked_settings)
+        )
+        (out, own_out), (lse, own_lse) = out[:, :, :, 0], lse[..., 0].swapaxes(2, 3)
+    else:
+        out, lse = decode(common | shared | {name: x[None] for name, x in queries.items()}, unmasked_settings)
+        lse = lse.reshape(heads, rows, q_len).swapaxes(0, 1)
+        starts = jnp.broadcast_to(prefix, operands["lengths"].shape)
+        own_out, own_lse = decode(operands | {"starts": starts}, settings)
+    lse = jnp.where(is_live[:, None, None], lse, jnp.inf)
+    return merge_decoded([(out.reshape(own_out.shape), lse), (own_out, own_lse)], sink)
 
-    apart = decode(operands | {"starts": jnp.broadcast_to(prefix, operands["lengths"].shape)}, settings)
-    return merge_decoded([(out.reshape(apart[0].shape), lse), apart], sink)
+
+def _prefix_then_requests(queries: Operands, shared: Operands, operands: Operands, reach: Reach) -> Operands:
+    """A ragged batch in which every query comes twice."""
+    rows, q_len = reach.end.shape
+    prefix = jnp.broadcast_to(shared["lengths"], reach.end.shape)
+    begin, end = jnp.stack([jnp.zeros_like(prefix), prefix]), jnp.stack([prefix, reach.end])
+    return {
+        **{name: jnp.concatenate([x, x])[:, None] for name, x in queries.items()},
+        **{name: jnp.concatenate([x, operands[name]]) for name, x in shared.items()},
+        "cu_q": jnp.pad(q_len * jnp.arange(rows, 2 * rows + 1, dtype=jnp.int32), (1, 0)),
+        "bounds": jnp.stack([begin, end], axis=-1).reshape(-1, 1, 2),
+    }

@@ -16,12 +16,12 @@ from jax_mla import _backend
 from jax_mla._cuda import extension
 
 
-def lower_decode(platform, implementation=None, batch=4, heads=16, wrap=lambda f: f, leading=()):
+def lower_decode(platform, implementation=None, batch=4, heads=16, wrap=lambda f: f, leading=(), **options):
     def step(q_nope, q_rope, cache, table, lengths):
         plan = jax_mla.get_mla_metadata(lengths, heads)
         q = (q_nope, q_rope)
         return jax_mla.flash_mla_with_kvcache(
-            q, cache, table, lengths, 512, *plan, implementation=implementation
+            q, cache, table, lengths, 512, *plan, implementation=implementation, **options
         )
 
     shapes = [(*leading, batch, 1, heads, 512), (*leading, batch, 1, heads, 64), (99, 64, 1, 576)]
@@ -45,10 +45,13 @@ def test_vmap_is_one_launch_on_the_same_cache(built_extension):
     assert "tensor<99x64x1x576xbf16>" in call
 
 
+@pytest.mark.parametrize("invariant", [False, True])
 @pytest.mark.parametrize("batch", [1, 70000])
-def test_scratch_is_bounded(built_extension, batch):
-    text = lower_decode("cuda", batch=batch, heads=128).as_text()
-    assert int(re.search(r"custom_call @jax_mla_decode.*tensor<(\d+)xui8>", text)[1]) < 64 * 2**20
+def test_scratch_is_bounded(built_extension, batch, invariant):
+    text = lower_decode("cuda", batch=batch, heads=128, enable_batch_invariant=invariant).as_text()
+    assert int(re.search(r"custom_call @jax_mla_decode.*tensor<(\d+)xui8>", text)[1]) < (
+        150e6 if invariant else 64 * 2**20
+    )
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])

@@ -79,6 +79,12 @@ def test_prefill_chunks_among_decodes(implementation, masks):
     check_ragged(implementation, case, np.cumsum([0, 1, 150, 2, 77, 0]), tokens=240, **masks)
 
 
+def test_cuda_cores_share_the_device_in_any_proportion(hopper):
+    case = small_case([6000, 5000, 9000, 40, 1], q_len=40, heads=16, kv_heads=1, page_size=16)
+    for counts in (1, 2, 1, 1, 1), (40, 3, 9, 40, 0), (1, 40, 2, 0, 1), (40, 40, 40, 0, 1), (2, 1, 1, 3, 0):
+        check_ragged("cuda", case, np.cumsum([0, *counts]), tokens=121, causal=True)
+
+
 def test_tree_wider_than_a_tile(implementation):
     tree = np.random.default_rng(0).random((2, 70, 70)) < 0.1
     spoil_unseen(small_case([200, 60], q_len=70), tree_mask=tree).check(implementation, tree_mask=tree)

@@ -216,6 +216,10 @@ def calls(implementation):
                 "extra_topk_length": lengths,
             },
         ),
+        "wide sparse": (
+            decode(np.tile(dense.q, (1, 1, 8, 1)), packed),
+            {"indices": np.tile(slots, 3), "topk_length": 3 * lengths},
+        ),
         "sparse prefill": (
             with_gradient(sparse_prefill, dense.q[:, 0]),
             {"indices": slots[:, :1], "topk_length": lengths + 1},
@@ -262,6 +266,7 @@ CALLS = [
     "prefix",
     "invariant",
     "sparse",
+    "wide sparse",
     "sparse prefill",
     "varlen",
     "tags",

@@ -129,6 +129,14 @@ def test_ragged_requests_that_end_within_the_prefix(implementation, requests):
     check_ragged(implementation, case, np.cumsum([0, *counts]), causal=True, shared_prefix_len=160)
 
 
+@pytest.mark.parametrize(
+    "shape", [{"heads": 16, "q_len": 1, "dims": (576, 512)}, {"heads": 40, "kv_heads": 2}], ids=str
+)
+def test_cuda_long_shared_prefix(hopper, shape):
+    case = prefix_case(4000 + 97 * np.arange(12), shared_pages=240, **shape)
+    case.check("cuda", shared_prefix_len=3835, causal=True)
+
+
 def test_shared_prefix_is_read_through_one_table(implementation):
     case = prefix_case([300, 400, 161])
     junk = case.table.copy()

@@ -54,6 +54,18 @@ def make_keys(shape, kv_format="bf16", dim=None, page_size=64, lengths=None, siz
     return Keys(kv_format, cache, held, indices, None if lengths is None else np.asarray(lengths))
 
 
+def small_and_large(implementation, keys):
+    """The kernels choose their core by the room for indices, so they also get the keys with more of it."""
+    yield keys
+    if implementation == "cuda":
+        batch, _, topk = keys.indices.shape
+        yield dataclasses.replace(
+            keys,
+            indices=np.pad(keys.indices, [(0, 0), (0, 0), (0, 8192)], constant_values=-1),
+            lengths=np.full(batch, topk) if keys.lengths is None else keys.lengths,
+        )
+
+
 def make_q(keys, heads, spread=4.0):
     dtype = np.float16 if keys.kv_format == "fp16" else jnp.bfloat16
     return normal(
@@ -124,7 +136,8 @@ def prefill(implementation, q, keys, sink=None):
 def test_formats(implementation, kv_format, heads):
     keys = make_keys((3, 2, 333), kv_format)
     q = make_q(keys, heads)
-    assert_matches(decode(implementation, q, keys), q, keys)
+    for sized in small_and_large(implementation, keys):
+        assert_matches(decode(implementation, q, sized), q, keys)
 
 
 @pytest.mark.memcheck
@@ -132,7 +145,8 @@ def test_formats(implementation, kv_format, heads):
 def test_page_sizes(implementation, page_size):
     keys = make_keys((3, 1, 130), "v4", page_size=page_size)
     q = make_q(keys, 128 if page_size == 61 else 16)
-    assert_matches(decode(implementation, q, keys), q, keys)
+    for sized in small_and_large(implementation, keys):
+        assert_matches(decode(implementation, q, sized), q, keys)
 
 
 @pytest.mark.memcheck
@@ -142,7 +156,8 @@ def test_second_cache_lengths_and_sink(implementation, formats, heads):
     keys = make_keys((5, 2, 128), formats[0], dim=512, lengths=[128, 0, 48, 999, 0])
     extra = make_keys((5, 2, 200), formats[1], dim=512, page_size=7, lengths=[1, 200, 0, 97, 0], seed=1)
     q, sink = make_q(keys, heads), np.resize([-np.inf, np.inf, 3.0, 12.0], heads)
-    assert_matches(decode(implementation, q, keys, extra, sink), q, keys, extra, sink=sink)
+    for sized in small_and_large(implementation, keys):
+        assert_matches(decode(implementation, q, sized, extra, sink), q, keys, extra, sink=sink)
 
 
 @pytest.mark.parametrize("heads", [16, 64, 128])
@@ -162,7 +177,8 @@ def test_any_lengths(implementation, lengths, skipped):
     keys = make_keys((3, 1, 200), "v4", lengths=lengths[:3], skipped=skipped)
     extra = make_keys((3, 1, 200), "v4", lengths=lengths[3:], skipped=skipped, seed=1)
     q = make_q(keys, 40, spread=20)
-    assert_matches(decode(implementation, q, keys, extra), q, keys, extra)
+    for sized in small_and_large(implementation, keys):
+        assert_matches(decode(implementation, q, sized, extra), q, keys, extra)
 
 
 def test_negative_length_gives_nan_to_its_request_alone(implementation):
@@ -191,7 +207,8 @@ def test_prefill(implementation, kv_format, dim, heads):
         (9, 1, 257), kv_format, dim=dim, page_size=1, lengths=[257, 200, 0, 1, 48, 96, 257, 256, 31]
     )
     q, sink = make_q(keys, heads), np.linspace(-5, 15, heads)
-    assert_matches(prefill(implementation, q, keys, sink), q, keys, sink=sink)
+    for sized in small_and_large(implementation, keys):
+        assert_matches(prefill(implementation, q, sized, sink), q, keys, sink=sink)
 
 
 def test_flashmla_limits(implementation):

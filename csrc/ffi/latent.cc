@@ -23,21 +23,21 @@ latent::UnitLists lists_of(const Ints& units, const Ints& counts) {
           units.element_count() == 0 ? 0 : axis_size(units, 1)};
 }
 
-ffi::Error list_units(cudaStream_t stream, Ints boundaries, Ints lengths, ffi::Result<Ints> units,
-                      ffi::Result<Ints> counts, Integers shape_fields, int32_t max_q_len) {
+latent::MaskParams mask_of(Integers rule, const Ints& starts, const Ints& bounds) {
+  return {{rule[0], rule[1], rule[2]}, data_or_null<int>(starts), data_or_null<Interval>(bounds)};
+}
+
+ffi::Error list_units(cudaStream_t stream, Ints boundaries, Ints lengths, Ints starts, Ints bounds,
+                      ffi::Result<Ints> units, ffi::Result<Ints> counts, Integers shape, Integers rule,
+                      int32_t max_q_len) {
   return report_errors([&] {
-    const latent::DecodeShape shape = decode_shape(shape_fields.begin());
-    latent::launch_list_units({.batch = shape.batch,
-                               .tokens = shape.q_len,
-                               .group_heads = shape.group_heads(),
-                               .kv_heads = shape.kv_heads,
-                               .narrow_rows = shape.most_narrow_rows(),
-                               .unit_rows = shape.listed_rows(),
-                               .max_q_len = max_q_len,
-                               .boundaries = boundaries.typed_data(),
-                               .lengths = lengths.typed_data(),
-                               .lists = lists_of(*units, *counts)},
-                              stream);
+    latent::ListParams params = {decode_shape(shape.begin())};
+    params.max_q_len = max_q_len;
+    params.boundaries = boundaries.typed_data();
+    params.lengths = lengths.typed_data();
+    params.mask = mask_of(rule, starts, bounds);
+    params.lists = lists_of(*units, *counts);
+    latent::launch_list_units(params, stream);
   });
 }
 
@@ -61,12 +61,10 @@ ffi::Error decode(cudaStream_t stream, Any q_nope, Any q_rope, Any cache, Ints t
     params.descale_q = data_or_null<float>(descale_q);
     params.sink = data_or_null<float>(sink);
     params.softmax_scale = softmax_scale;
-    params.mask = {.rule = {rule[0], rule[1], rule[2]},
-                   .starts = data_or_null<int>(starts),
-                   .bounds = data_or_null<Interval>(bounds),
-                   .tree = data_or_null<bool>(tree),
-                   .unseen = data_or_null<bool>(unseen),
-                   .tree_width = static_cast<int>(tree.dimensions().back())};
+    params.mask = mask_of(rule, starts, bounds);
+    params.mask.tree = data_or_null<bool>(tree);
+    params.mask.unseen = data_or_null<bool>(unseen);
+    params.mask.tree_width = static_cast<int>(tree.dimensions().back());
     params.lists = lists_of(units, unit_counts);
     params.cuts = data_or_null<latent::Cut>(cuts);
     params.stamp = data_or_null<latent::PlanStamp>(stamp);
@@ -123,9 +121,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(ListUnitsHandler, list_units,
                               bind_stream()
                                   .Arg<Ints>()  // boundaries
                                   .Arg<Ints>()  // lengths
+                                  .Arg<Ints>()  // starts
+                                  .Arg<Ints>()  // bounds
                                   .Ret<Ints>()  // units
                                   .Ret<Ints>()  // counts
                                   .Attr<Integers>("shape")
+                                  .Attr<Integers>("rule")
                                   .Attr<int32_t>("max_q_len"),
                               {ffi::Traits::kCmdBufferCompatible});
 

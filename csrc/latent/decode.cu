@@ -7,21 +7,38 @@
 namespace jax_mla::latent {
 namespace {
 
-// One for each launch.
+int block_rows_for(const DecodeShape& shape, int rows) {
+  if (!shape.hopper) return 32;
+  if (shape.needs_wide_core()) return kWideRows;
+  // A few tiles for each multiprocessor are done soonest in small blocks, even if those read them again.
+  if (shape.sparse && !shape.batch_invariant) {
+    const int64_t tiles =
+        int64_t{shape.batch} * ceil_div(std::max(shape.capacity, 1), narrow_tile_keys(true));
+    if (tiles * ceil_div(rows, 16) <= 2 * kMaxBlocks) return 16;
+    if (rows > 16 && tiles * ceil_div(rows, 32) <= 4 * kMaxBlocks) return 32;
+  }
+  // Sparse prefill reads its keys from the L2, faster than the narrow core could use them for 32 rows.
+  return shape.wants_max_logits && rows > 16 ? kWideRows : usual_block_rows(rows);
+}
+
+// One for each launch, the wide one last.
 std::vector<RowTiling> tilings_for(const DecodeShape& shape) {
   const int rows = shape.q_len * shape.group_heads();
-  if (!shape.ragged) return {RowTiling(rows, shape.needs_wide_core(), shape.hopper)};
-  const int narrow_rows = shape.most_narrow_rows();
+  if (!shape.ragged) return {RowTiling(rows, block_rows_for(shape, rows), shape.hopper)};
   std::vector<RowTiling> tilings;
-  if (shape.group_heads() <= narrow_rows) tilings.emplace_back(kListedNarrowRows, false);
-  if (rows > narrow_rows) tilings.emplace_back(kListedWideRows, true);
+  if (shape.lists_narrow()) tilings.emplace_back(kListedNarrowRows, kListedNarrowRows, shape.hopper);
+  if (shape.lists_wide()) tilings.emplace_back(kListedWideRows, kWideRows);
   return tilings;
+}
+
+int slot_rows_for(const DecodeShape& shape, const RowTiling& tiling) {
+  return shape.shares_device() ? kWideRows : tiling.block_rows;
 }
 
 int64_t partial_lines(const DecodeShape& shape, const RowTiling& tiling) {
   const int64_t slots =
       kMaxBlocks * (shape.batch_invariant ? SegmentRule(shape, tiling).slots_per_block : kPartialsPerBlock);
-  return slots * tiling.block_rows * (shape.dim_v / kSlabColumns);
+  return slots * slot_rows_for(shape, tiling) * (shape.dim_v / kSlabColumns);
 }
 
 // Whether units are other than all rows of a request against all its keys, which is what a plan assumes. A
@@ -87,6 +104,8 @@ Problem::Problem(const DecodeParams& params, const RowTiling& tiling)
       segment_rule(params, tiling),
       listed(ragged ? lists.units + int64_t{lists.room} * (tiling.block_rows == kWideRows) : nullptr),
       listed_count(ragged ? lists.counts + (tiling.block_rows == kWideRows) : nullptr),
+      slot_rows(slot_rows_for(params, tiling)),
+      shares(shares_device()),
       key_bytes(dim * element_bytes(params)),
       nope_slabs(ceil_div(nope_dim * element_bytes(params), kSlabBytes)),
       by_batch(std::max(batch, 1)),
@@ -125,12 +144,15 @@ void launch_decode(const DecodeParams& params, cudaStream_t stream) {
     check_cuda(cudaMemsetAsync(params.max_logits, 0xff, sizeof(float) * params.batch * params.heads, stream),
                "clearing max_logits");
   }
-  for (const RowTiling& tiling : tilings_for(params)) {
+  const auto launch = [&](const RowTiling& tiling, const Interlude& before_merge = {}) {
     const auto launches = !params.hopper                   ? kLaunches<Cores::kAmpere, Kind::kMasked>
                           : tiling.block_rows == kWideRows ? kLaunches<Cores::kWide>
                                                            : kLaunches<Cores::kNarrow>;
-    launches[static_cast<int>(kind_of(params))](Problem(params, tiling), stream);
-  }
+    launches[static_cast<int>(kind_of(params))](Problem(params, tiling), stream, before_merge);
+  };
+  const std::vector<RowTiling> tilings = tilings_for(params);
+  if (params.shares_device()) return launch(tilings[1], [&] { launch(tilings[0]); });
+  for (const RowTiling& tiling : tilings) launch(tiling);
 }
 
 }  // namespace jax_mla::latent

@@ -54,17 +54,8 @@ struct alignas(8) ListedUnit {
 
 struct UnitLists {
   ListedUnit* units;  // [2, room]
-  int* counts;        // [2]
+  int* counts;  // [3]: of each list, and of the wide core's workers whose multiprocessors the narrow one gets
   int room;
-};
-
-struct ListParams {
-  int batch, tokens, group_heads, kv_heads;
-  int narrow_rows, unit_rows;
-  int max_q_len;  // A request with more queries is invalid.
-  const int* boundaries;
-  const int* lengths;
-  UnitLists lists;
 };
 
 // Which keys a dense call's queries see. Any pointer may be null.
@@ -97,14 +88,28 @@ struct DecodeShape {
   int heads, kv_heads, dim, dim_v;
   int capacity;  // The keys that a request's tables have room for.
 
-  // Only the wide core takes FP8 queries or finds max_logits. Sparse prefill, which wants those, reads its
-  // keys from the L2, faster than the narrow core could use them.
-  bool needs_wide_core() const { return hopper && (element == ElementType::kE4m3 || wants_max_logits); }
-  int group_heads() const { return heads / kv_heads; }
+  constexpr bool needs_wide_core() const { return hopper && element == ElementType::kE4m3; }
+  constexpr int group_heads() const { return heads / kv_heads; }
 
   // With ragged queries: the most rows of a request that the narrow core takes, and the rows of a unit.
-  int most_narrow_rows() const { return !hopper ? INT32_MAX : needs_wide_core() ? 0 : kListedNarrowRows; }
-  int listed_rows() const { return hopper ? kListedWideRows : kListedNarrowRows; }
+  constexpr int most_narrow_rows() const {
+    return !hopper ? INT32_MAX : needs_wide_core() ? 0 : kListedNarrowRows;
+  }
+  constexpr int listed_rows() const { return hopper ? kListedWideRows : kListedNarrowRows; }
+  bool lists_narrow() const { return group_heads() <= most_narrow_rows(); }
+  bool lists_wide() const { return q_len * group_heads() > most_narrow_rows(); }
+
+  // Whether both cores run at once, each on its own multiprocessors: one is mostly bound by memory, and the
+  // other by its products.
+  bool shares_device() const { return ragged && !batch_invariant && lists_narrow() && lists_wide(); }
+};
+
+struct ListParams : DecodeShape {
+  int max_q_len;  // A request with more queries is invalid.
+  const int* boundaries;
+  const int* lengths;
+  MaskParams mask;
+  UnitLists lists;
 };
 
 struct DecodeParams : DecodeShape {

@@ -18,6 +18,8 @@ constexpr int wide_first_part(int key_slabs, int value_slabs, bool fp8) {
   return fp8 ? key_slabs - 1 : value_slabs / 2;
 }
 
+constexpr int usual_block_rows(int rows) { return rows > 32 ? kWideRows : rows > 16 ? 32 : 16; }
+
 // How a request's query rows are divided.
 struct RowTiling {
   int block_rows;  // 16 or 32 for the narrow core, 64 for the wide one.
@@ -25,11 +27,10 @@ struct RowTiling {
   int cluster_blocks;  // A worker is a cluster, whose blocks take different rows against the same keys.
   int row_groups;      // Clusters' worth of rows per request and kv head.
 
-  RowTiling(int rows, bool needs_wide, bool hopper = true) {
-    block_rows = !hopper ? 32 : needs_wide || rows > 32 ? kWideRows : rows > 16 ? 32 : 16;
+  RowTiling(int rows, int block_rows, bool hopper = true) : block_rows(block_rows) {
     tile_keys = block_rows == kWideRows ? kWideTileKeys : narrow_tile_keys(hopper);
     const int row_blocks = ceil_div<int64_t>(rows, block_rows);
-    cluster_blocks = hopper && row_blocks % 2 == 0 ? 2 : 1;
+    cluster_blocks = block_rows == kWideRows && row_blocks % 2 == 0 ? 2 : 1;
     row_groups = row_blocks / cluster_blocks;
   }
 };
@@ -37,9 +38,8 @@ struct RowTiling {
 struct Geometry : RowTiling {
   int groups;  // row_groups * kv_heads
   int workers;
-  double worker_fraction;  // 1 / workers, rounded up so that exact multiples are not rounded down.
-  int unit_cost;           // What reading a unit's queries and writing its output costs, in tiles.
-  int merge_cost;          // Likewise, what splitting any units costs.
+  int unit_cost;   // What reading a unit's queries and writing its output costs, in tiles.
+  int merge_cost;  // Likewise, what splitting any units costs.
 
   Geometry(const RowTiling& tiling, int kv_heads) : RowTiling(tiling) {
     groups = row_groups * kv_heads;
@@ -47,7 +47,6 @@ struct Geometry : RowTiling {
     // With whole workers per row group, the groups read the same keys at the same time and share them in
     // the L2. That is worth a few idle multiprocessors.
     if (workers % row_groups <= workers / 16) workers -= workers % row_groups;
-    worker_fraction = (1 + 1e-15) / workers;
     unit_cost = block_rows == kWideRows ? 2 : 2 * block_rows / tile_keys;
     merge_cost = block_rows == kWideRows ? 6 : 128 / tile_keys;
   }

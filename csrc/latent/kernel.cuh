@@ -6,9 +6,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "common/launch.cuh"
-#include "latent/narrow_core.cuh"
 #include "latent/tree_merge.cuh"
-#include "latent/wide_core.cuh"
 
 namespace jax_mla::latent {
 
@@ -16,6 +14,9 @@ namespace jax_mla::latent {
 // Compute cannot profile one that has clusters.
 template <class Core>
 constexpr bool kMergesInPlace = !Core::kMayPair;
+
+template <class Core>
+constexpr bool kMayBeGuest = kMergesInPlace<Core> && Core::kHopper && Core::kMasked && !Core::kInvariant;
 
 template <class Core>
 using MergerInPlace = std::conditional_t<
@@ -33,7 +34,20 @@ union KernelShared {
 
 template <class Core>
 __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_constant__ Problem problem) {
-  if (Core::kMasked && problem.units() == 0) return;
+  // Where the cores share the device, the narrow launch starts beside the wide one, and one merge follows
+  // both.
+  const bool is_guest = kMayBeGuest<Core> && problem.shares;
+  if constexpr (Core::kHopper) {
+    if (!kMergesInPlace<Core> || is_guest) cudaTriggerProgrammaticLaunchCompletion();
+  }
+  // That merge awaits only the guest, which therefore must not end before its host.
+  const auto await_host = [&] {
+    if constexpr (kMayBeGuest<Core>) {
+      if (is_guest && blockIdx.x + 1 == gridDim.x) cudaGridDependencySynchronize();
+    }
+  };
+  const Crew crew = problem.crew<Core>();
+  if (Core::kMasked && !crew.has(problem.worker())) return await_host();
   auto& shared = pinned_dynamic_shared<KernelShared<Core>>();
   // Only the first two warps read the cuts after their share, and this is their own staging.
   Cut* const cuts = reinterpret_cast<Cut*>(shared.core.staging);
@@ -53,7 +67,7 @@ __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_
   }
   __syncwarp();
   if (paired) cute::cluster_arrive_relaxed();
-  const bool any_split = adopt_or_make_plan<Core>(problem, cuts, shared.plan);
+  const bool any_split = adopt_or_make_plan<Core>(problem, crew, cuts, shared.plan);
   const Share share(cuts + problem.worker());
   __syncthreads();
   if (paired) cute::cluster_wait();  // The other block's barriers now exist.
@@ -64,7 +78,8 @@ __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_
     Subtrees* subtrees;
     if constexpr (kMergesInPlace<Core>) {
       shared.core.portions[warp] = portion;
-      shared.core.any_split = any_split;
+      shared.core.any_split = any_split && !is_guest;
+      if (is_guest) problem.portions[partial_slot(blockIdx.x, warp)] = portion;
       subtrees = shared.core.subtrees + warp;
     } else {
       problem.portions[partial_slot(blockIdx.x, warp)] = portion;
@@ -73,11 +88,10 @@ __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_
     if (Core::kInvariant && warp_uniform(portion.lines) > 0)
       find_subtrees<Core>(problem, cuts, warp, portion, *subtrees);
   }
-  if constexpr (!kMergesInPlace<Core>) cudaTriggerProgrammaticLaunchCompletion();
   Core::run(problem, shared.core, share);
 
   if constexpr (kMergesInPlace<Core>) {
-    if (!shared.core.any_split) return;
+    if (!shared.core.any_split) return await_host();
     const cooperative_groups::grid_group grid = cooperative_groups::this_grid();
     auto arrival = grid.barrier_arrive();
     // Blocks that poll without need delay the others' arrivals.
@@ -102,7 +116,6 @@ __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_
 template <class Core>
 __global__ void __launch_bounds__(Core::kThreads, 1) merge_kernel(const __grid_constant__ Problem problem) {
   cudaGridDependencySynchronize();
-  if (Core::kMasked && problem.units() == 0) return;
   const Portion* portions = problem.portions + partial_slot(blockIdx.x, false);
   Merger<Core>::run(problem, portions[0], portions[1], dynamic_shared<typename Merger<Core>::Scratch>());
 }
@@ -129,59 +142,6 @@ __global__ void __launch_bounds__(kTreeThreads) tree_merge_kernel(const __grid_c
   portion.lines = min(share, portion.lines - skipped);
   SmallTreeMerger<Core>::run(problem, portion, subtrees,
                              dynamic_shared<typename SmallTreeMerger<Core>::Scratch>());
-}
-
-template <class Core>
-void launch_core(const Problem& problem, cudaStream_t stream) {
-  const Geometry& geometry = problem.geometry;
-  const Grid grid = {geometry.workers * geometry.cluster_blocks, Core::kThreads, stream};
-  launch<KernelShared<Core>>(decode_kernel<Core>, grid,
-                             kMergesInPlace<Core> ? cooperative() : in_clusters_of(geometry.cluster_blocks),
-                             problem);
-  if constexpr (!kMergesInPlace<Core> && Core::kInvariant) {
-    launch<typename SmallTreeMerger<Core>::Scratch>(
-        tree_merge_kernel<Core>, {grid.blocks * kPartialsPerBlock * kTreeParts, kTreeThreads, stream},
-        overlapping_previous(), problem);
-  } else if constexpr (!kMergesInPlace<Core>) {
-    launch<typename Merger<Core>::Scratch>(merge_kernel<Core>, grid, overlapping_previous(), problem);
-  }
-}
-
-template <Cores kCores, class Shape>
-void launch_shape(const Problem& problem, cudaStream_t stream) {
-  if constexpr (kCores == Cores::kWide) {
-    launch_core<WideCore<Shape>>(problem, stream);
-  } else if constexpr (kCores == Cores::kAmpere) {
-    launch_core<NarrowCore<Shape, 2>>(problem, stream);
-  } else if (problem.geometry.block_rows == 16) {
-    launch_core<NarrowCore<Shape, 1>>(problem, stream);
-  } else {
-    launch_core<NarrowCore<Shape, 2>>(problem, stream);
-  }
-}
-
-template <Cores kCores, Kind kKind>
-void launch_cores(const Problem& problem, cudaStream_t stream) {
-  constexpr bool kHopper = kCores != Cores::kAmpere;
-  const auto launch_dims = [&]<int kDim, int kDimV>() {
-    if (problem.element == ElementType::kBf16)
-      return launch_shape<kCores, RowShape<Bf16, kDim, kDimV, kKind, kHopper>>(problem, stream);
-    if constexpr (kCores == Cores::kWide && kKind != Kind::kSparse && kKind != Kind::kSparseInvariant) {
-      if (problem.element == ElementType::kE4m3)
-        return launch_shape<kCores, RowShape<Fp16, kDim, kDimV, kKind, true, true>>(problem, stream);
-    }
-#ifdef JAX_MLA_ONE_SHAPE
-    throw std::invalid_argument("this build has no kernels for float16");
-#else
-    launch_shape<kCores, RowShape<Fp16, kDim, kDimV, kKind, kHopper>>(problem, stream);
-#endif
-  };
-  if (problem.dim == 576) return launch_dims.template operator()<576, 512>();
-#ifndef JAX_MLA_ONE_SHAPE
-  if (problem.dim == 512) return launch_dims.template operator()<512, 512>();
-  if (problem.dim <= 320) return launch_dims.template operator()<320, 256>();
-#endif
-  throw std::invalid_argument("this build has no decode kernel with a dim of " + std::to_string(problem.dim));
 }
 
 }  // namespace jax_mla::latent

@@ -80,7 +80,7 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
       if (share.has_work()) accumulate_values(problem, shared, warp);
     } else if (warp < 2 * kRoleWarps) {
       const RegisterAllowance<kThreads, kMoves ? 136 : kEven> registers;
-      if (share.has_work()) compute_scores(shared, warp - kRoleWarps);
+      if (share.has_work()) compute_scores(problem, shared, warp - kRoleWarps);
     } else {
       const RegisterAllowance<kThreads, kMoves ? 96 : kEven> registers;
       if (const int spare = warp - 2 * kRoleWarps - Layout::kKeyWarps - 1; spare < 0) {
@@ -92,8 +92,7 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
   }
 
  private:
-  // On Hopper, calls that want max_logits go to the wide core.
-  static constexpr bool kFindsLargest = Shape::kSparse && !kHopper && !Shape::kInvariant;
+  static constexpr bool kFindsLargest = Shape::kSparse && !Shape::kInvariant;
   // Each stage has a barrier for its weights. The merge has the two before them.
   static constexpr int kScoreBarrier = 1, kFirstWeightBarrier = 5;
   static constexpr int kHandoffThreads = (kWeightWarps + kRoleWarps) * kWarpThreads;
@@ -102,7 +101,20 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
   using Scores = float[kTileKeys / 2];
   using Output = float[kOwnSlabs * kSlabColumns / 2];
 
-  static __device__ void compute_scores(Shared& shared, int warp) {
+  // Calls body<teams>(), leaving out a second team that has no rows. Ragged calls have many such units.
+  template <class Body>
+  static __device__ void with_teams(bool has_all, Body body) {
+    if constexpr (kTeams == 2 && Shape::kMasked && kHopper) {
+      if (!has_all) return body.template operator()<1>();
+    }
+    body.template operator()<kTeams>();
+  }
+
+  static __device__ bool has_all_teams(const Problem& problem, const Piece& piece) {
+    return warp_uniform(problem.has_row(piece.block, kRows - 16));
+  }
+
+  static __device__ void compute_scores(const Problem& problem, Shared& shared, int warp) {
     const int lane = lane_index();
     const int own_offset = swizzled_offset(lane / 16 * kAtomRows + lane % kAtomRows,
                                            2 * warp + lane / kAtomRows % 2, Ring::kGroupBytes);
@@ -112,23 +124,13 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
       Queries queries;
       take_queries(queries, shared, cursor, warp);
       is_last = warp_uniform(ring.piece(index).is_last);
+      const bool has_all = has_all_teams(problem, ring.piece(index));
       for (int tiles = warp_uniform(ring.piece(index).tiles); tiles > 0;
            --tiles, copy ^= 1, cursor.advance()) {
         const SharedAddress keys = shared.stage(cursor.stage) + own_offset;
         ring.full[cursor.stage][0].wait(cursor.phase);
         Scores sums[kTeams] = {};
-#pragma unroll
-        for (int slab = 0; slab < kKeySlabs; ++slab) {
-#pragma unroll
-          for (int step = 0; step < kKeySteps; ++step) {
-            const Fragment key = load_matrices(keys + 2 * step * Ring::kGroupBytes + slab * kAtomBytes);
-#pragma unroll
-            for (int team = 0; team < kTeams; ++team) {
-              warp_mma<Element>(sums[team] + 8 * step, queries[team][slab], key.word);
-              warp_mma<Element>(sums[team] + 8 * step + 4, queries[team][slab], key.word + 2);
-            }
-          }
-        }
+        with_teams(has_all, [&]<int kLive>() { multiply_keys<kLive>(sums, queries, keys); });
 #pragma unroll
         for (int team = 0; team < kTeams; ++team) {
 #pragma unroll
@@ -137,6 +139,22 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
                 reinterpret_cast<float4&>(sums[team][4 * group]);
         }
         sync_threads(kScoreBarrier, kHandoffThreads);
+      }
+    }
+  }
+
+  template <int kLive>
+  static __device__ void multiply_keys(Scores (&sums)[kTeams], const Queries& queries, SharedAddress keys) {
+#pragma unroll
+    for (int slab = 0; slab < kKeySlabs; ++slab) {
+#pragma unroll
+      for (int step = 0; step < kKeySteps; ++step) {
+        const Fragment key = load_matrices(keys + 2 * step * Ring::kGroupBytes + slab * kAtomBytes);
+#pragma unroll
+        for (int team = 0; team < kLive; ++team) {
+          warp_mma<Element>(sums[team] + 8 * step, queries[team][slab], key.word);
+          warp_mma<Element>(sums[team] + 8 * step + 4, queries[team][slab], key.word + 2);
+        }
       }
     }
   }
@@ -233,14 +251,16 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
     for (int index = 0;; ++index) {
       for (int i = 0; i < kQueryStages; ++i) cursor.advance();
       const Piece& piece = shared.ring.await_piece(index);
+      const bool has_all = has_all_teams(problem, piece);
       for_segments<NarrowCore>(piece, [&](int segment, int first_key, int end_key) {
         Output outputs[kTeams] = {};
         RowTotal totals[kTeams][2];
         for (int key = first_key; key < end_key; key += kTileKeys, cursor.advance()) {
           sync_threads(kFirstWeightBarrier + cursor.stage, kHandoffThreads);
           const auto& handoffs = shared.handoffs[cursor.stage];
-          add_values(outputs, handoffs, shared.stage(cursor.stage) + first_slab * kAtomBytes,
-                     key == first_key);
+          const SharedAddress values = shared.stage(cursor.stage) + first_slab * kAtomBytes;
+          with_teams(has_all,
+                     [&]<int kLive>() { add_values<kLive>(outputs, handoffs, values, key == first_key); });
           if (key + kTileKeys == end_key) [[unlikely]] {
 #pragma unroll
             for (int i = 0; i < 2 * kTeams; ++i)
@@ -258,6 +278,7 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
     }
   }
 
+  template <int kLive>
   static __device__ void add_values(Output (&outputs)[kTeams], const Handoff (&handoffs)[kTeams],
                                     SharedAddress values, bool first) {
     constexpr int kParts = 4 * kOwnSlabs, kLoads = kKeySteps * kParts, kAhead = 2;
@@ -271,7 +292,7 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
     Fragment weights[kTeams], loaded[kLoads];
     bool unmoved = true;
 #pragma unroll
-    for (int team = 0; team < kTeams; ++team) {
+    for (int team = 0; team < kLive; ++team) {
       factors[team] = handoffs[team].rescale[lane_row()];
       weights[team] = handoffs[team].weights[0][lane_index()];
       unmoved &= (factors[team].x == 1.f) & (factors[team].y == 1.f);
@@ -281,13 +302,13 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
     for (int index = 0; index < kAhead; ++index) loaded[index] = load(index);
     if (!__all_sync(kAllLanes, unmoved | first)) [[unlikely]] {
 #pragma unroll
-      for (int team = 0; team < kTeams; ++team) rescale_rows(outputs[team], factors[team]);
+      for (int team = 0; team < kLive; ++team) rescale_rows(outputs[team], factors[team]);
     }
 #pragma unroll
     for (int index = 0; index < kLoads; ++index) {
       if (index + kAhead < kLoads) loaded[index + kAhead] = load(index + kAhead);
 #pragma unroll
-      for (int team = 0; team < kTeams; ++team) {
+      for (int team = 0; team < kLive; ++team) {
         if (index > 0 && index % kParts == 0)
           weights[team] = handoffs[team].weights[index / kParts][lane_index()];
         warp_mma<Element>(outputs[team] + index % kParts * 8, weights[team], loaded[index].word);

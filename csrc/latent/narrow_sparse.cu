@@ -1,7 +1,7 @@
-#include "latent/kernel.cuh"
+#include "latent/launch_cores.cuh"
 
 namespace jax_mla::latent {
 
-template void launch_cores<Cores::kNarrow, Kind::kSparse>(const Problem&, cudaStream_t);
+template void launch_cores<Cores::kNarrow, Kind::kSparse>(const Problem&, cudaStream_t, const Interlude&);
 
 }  // namespace jax_mla::latent

@@ -111,7 +111,7 @@ class WarpPartial {
   }
 
   __device__ unsigned line_in(int slot, int half) const {
-    return (slot * problem.geometry.block_rows + 8 * half) * Shape::kValueSlabs + first_line;
+    return (slot * problem.slot_rows + 8 * half) * Shape::kValueSlabs + first_line;
   }
 
   __device__ Fragment* chunk_at(unsigned line, int index) const {

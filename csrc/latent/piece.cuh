@@ -109,7 +109,7 @@ class TileMask {
       const int token = problem.token_of(block, block.first_row + first_row + 8 * half + lane_row());
       const Interval within = piece.stretches[0].keys;
       const Interval seen = Core::kMasked
-                                ? keys_of_token(problem, block, piece.length, within, token)
+                                ? keys_of_token(problem.mask, block, piece.length, within, token)
                                 : Interval{0, min(plain_end(problem, piece.length, token), within.end)};
       uint32_t bits = visible_bits(first_key, seen);
       if (Core::kMasked && problem.mask.tree != nullptr) {

@@ -27,11 +27,11 @@ struct CutChoice {
   int move;  // From the first to the second, in tiles.
 };
 
-// Called by a whole block. Thread w gets cut w, and threads past the last cut get copies of it.
+// Called by a whole block. Thread w gets cut w, and threads outside the crew get copies of the first or last.
 // The work is `groups` times the same `batch` of units, whose tiles `tiles_of` gives.
 template <int kThreads, class TilesOf>
 __device__ inline CutChoice choose_cut(TilesOf tiles_of, int batch, int groups, const Geometry& geometry,
-                                       PlanScratch<kThreads>& scratch) {
+                                       Crew crew, PlanScratch<kThreads>& scratch) {
   static_assert(kThreads >= kPlanCuts, "each cut needs a thread");
   const auto cost_of = [&](int request) { return max(tiles_of(request), 1) + geometry.unit_cost; };
 
@@ -48,25 +48,27 @@ __device__ inline CutChoice choose_cut(TilesOf tiles_of, int batch, int groups, 
   if (lane_index() == kWarpThreads - 1) scratch.warp_cost[thread / kWarpThreads] = through;
   __syncthreads();
   const CutChoice end = {{batch * groups, 0}, {batch * groups, 0}, 0};
-  if (thread >= geometry.workers) return end;
+  const int member = max(thread - crew.first, 0);
+  if (member >= crew.size) return end;
 
   int64_t group_cost = 0;
 #pragma unroll
   for (const int64_t cost : scratch.warp_cost) group_cost += cost;
 
-  // This cut lies thread / workers of the way through all groups, or `thread` tiles in if there are fewer
+  // This cut lies member / workers of the way through all groups, or `member` tiles in if there are fewer
   // tiles than workers. The arithmetic avoids slow 64-bit divisions; rounding cannot reorder the cuts.
-  const unsigned workers = geometry.workers;
+  const unsigned workers = crew.size;
   int group;
   int64_t offset;
   if (group_cost * groups < workers) {
-    group = thread / static_cast<unsigned>(group_cost);
-    offset = thread - group * group_cost;
+    group = member / static_cast<unsigned>(group_cost);
+    offset = member - group * group_cost;
     if (group >= groups) return end;
   } else {
-    const unsigned spare_groups = thread * (groups % workers);
-    group = thread * (groups / workers) + spare_groups / workers;
-    offset = static_cast<double>(group_cost) * (spare_groups % workers) * geometry.worker_fraction;
+    const unsigned spare_groups = member * (groups % workers);
+    group = member * (groups / workers) + spare_groups / workers;
+    const double fraction = __fdividef(1.0000005f, workers);  // Exact multiples must not be rounded down.
+    offset = static_cast<double>(group_cost) * (spare_groups % workers) * fraction;
   }
 
   int owner = 0;
@@ -92,9 +94,9 @@ __device__ inline CutChoice choose_cut(TilesOf tiles_of, int batch, int groups, 
 
 // Like choose_cut. All units stay whole if no share grows by more than splitting and merging would cost.
 template <int kThreads, class TilesOf>
-__device__ inline Cut make_cut(TilesOf tiles_of, int batch, int groups, const Geometry& geometry,
+__device__ inline Cut make_cut(TilesOf tiles_of, int batch, int groups, const Geometry& geometry, Crew crew,
                                PlanScratch<kThreads>& scratch) {
-  const CutChoice choice = choose_cut(tiles_of, batch, groups, geometry, scratch);
+  const CutChoice choice = choose_cut(tiles_of, batch, groups, geometry, crew, scratch);
   if (threadIdx.x < kPlanCuts) scratch.moves[threadIdx.x] = choice.move;
   __syncthreads();
   const int growth = threadIdx.x + 1 < kPlanCuts ? scratch.moves[threadIdx.x + 1] - choice.move : 0;
@@ -114,7 +116,7 @@ __device__ inline Cut nearest_segment_boundary(const Problem& problem, Cut cut) 
 // Any ascending cuts from the first unit to the last give the right result, since a unit's last piece runs
 // to its true length. A stored plan that is anything else is replaced by a fresh one.
 template <class Core>
-__device__ inline bool adopt_or_make_plan(const Problem& problem, Cut* cuts,
+__device__ inline bool adopt_or_make_plan(const Problem& problem, Crew crew, Cut* cuts,
                                           PlanScratch<Core::kThreads>& scratch) {
   constexpr int kTileKeys = Core::kTileKeys;
   const Geometry& geometry = problem.geometry;
@@ -141,7 +143,7 @@ __device__ inline bool adopt_or_make_plan(const Problem& problem, Cut* cuts,
   if (!usable) {
     // Unless they are masked, the units of a request are all alike.
     cut = make_cut(tiles_of, Core::kMasked ? problem.units() : problem.batch,
-                   Core::kMasked ? 1 : geometry.groups, geometry, scratch);
+                   Core::kMasked ? 1 : geometry.groups, geometry, crew, scratch);
   }
   if (Core::kInvariant) cut = nearest_segment_boundary<Core>(problem, cut);
   if (thread < kPlanCuts) cuts[thread] = cut;

@@ -1,6 +1,8 @@
 // A decode call as its kernel sees it: the arguments, what the host derived from them, and index arithmetic.
 #pragma once
 
+#include <functional>
+
 #include "common/copy.cuh"
 #include "common/divisor.h"
 #include "common/fragment.cuh"
@@ -80,6 +82,13 @@ enum class Kind { kPlain, kMasked, kSparse, kInvariant, kSparseInvariant };
 // kAmpere is the narrow core without Hopper's features, for every other GPU. It runs plain calls as masked.
 enum class Cores { kNarrow, kWide, kAmpere };
 
+// The workers that take part in a launch.
+struct Crew {
+  int first, size;
+
+  __device__ bool has(int worker) const { return unsigned(worker - first) < unsigned(size); }
+};
+
 struct Length {
   int value;  // Zero if invalid.
   bool invalid;
@@ -90,6 +99,8 @@ struct Problem : DecodeParams {
   SegmentRule segment_rule;
   const ListedUnit* listed;  // Null unless ragged.
   const int* listed_count;
+  int slot_rows;  // Of a partial result.
+  bool shares;    // shares_device()
   int key_bytes, nope_slabs;
   Divisor by_batch, by_row_groups, by_group_heads, by_tokens;
   Keys keys[2];
@@ -99,8 +110,8 @@ struct Problem : DecodeParams {
   bool has_cache_maps;
   CachePolicy cache_policy;
 
-  Fragment* partial_values;        // [slot, block_rows, dim_v / 8]
-  PartialHeader* partial_headers;  // [slot, block_rows, dim_v / 64]
+  Fragment* partial_values;        // [slot, slot_rows, dim_v / 8]
+  PartialHeader* partial_headers;  // [slot, slot_rows, dim_v / 64]
   Portion* portions;               // [block, 2]
   Subtrees* subtrees;              // [block, 2]
 
@@ -114,6 +125,14 @@ struct Problem : DecodeParams {
   __device__ int worker() const { return blockIdx.x >> (geometry.cluster_blocks - 1); }
 
   __device__ int units() const { return listed == nullptr ? batch * geometry.groups : __ldg(listed_count); }
+
+  template <class Core>
+  __device__ Crew crew() const {
+    if (!Core::kMasked) return {0, geometry.workers};
+    if (Core::kInvariant || !Core::kHopper || !shares) return {0, units() == 0 ? 0 : geometry.workers};
+    const int given_up = __ldg(lists.counts + 2);
+    return Core::kMayPair ? Crew{given_up, geometry.workers - given_up} : Crew{0, 2 * given_up};
+  }
 
   // A length beyond a block table is an error.
   __device__ Length checked_length(int given) const {
@@ -159,8 +178,11 @@ struct Problem : DecodeParams {
   }
 };
 
+// Launches whatever runs beside a core.
+using Interlude = std::function<void()>;
+
 // Instantiated in files of their own, which compile in parallel.
 template <Cores kCores, Kind kKind>
-void launch_cores(const Problem& problem, cudaStream_t stream);
+void launch_cores(const Problem& problem, cudaStream_t stream, const Interlude& before_merge);
 
 }  // namespace jax_mla::latent

@@ -15,12 +15,15 @@ __device__ inline int tiles_in(Interval keys) {
   return ceil_div<unsigned>(keys.end - first_tile_key(keys), kTileKeys);
 }
 
+__device__ inline Interval keys_from_start(const MaskParams& mask, const RowBlock& block, int length) {
+  return {mask.starts == nullptr ? 0 : max(__ldg(mask.starts + block.request), 0), length};
+}
+
 // Those of the keys `within` that a dense request's token sees, tree aside. Both ends rise with the token.
-__device__ inline Interval keys_of_token(const Problem& problem, const RowBlock& block, int length,
+__device__ inline Interval keys_of_token(const MaskParams& mask, const RowBlock& block, int length,
                                          Interval within, int token) {
-  const Interval seen = problem.mask.bounds == nullptr
-                            ? visible_from(length - block.q_len + token, problem.mask.rule)
-                            : problem.mask.bounds[block.first_token + token];
+  const Interval seen = mask.bounds == nullptr ? visible_from(length - block.q_len + token, mask.rule)
+                                               : mask.bounds[block.first_token + token];
   return {max(seen.begin, within.begin), min(seen.end, within.end)};
 }
 
@@ -61,9 +64,9 @@ struct Unit {
     length =
         problem.checked_length(problem.listed != nullptr ? problem.listed[index].length
                                                          : __ldg(problem.keys[0].lengths + block.request));
-    const int start = problem.mask.starts == nullptr ? 0 : max(__ldg(problem.mask.starts + block.request), 0);
+    const Interval within = keys_from_start(problem.mask, block, length.value);
     const auto of_token = [&](int token) {
-      return keys_of_token(problem, block, length.value, {start, length.value}, token);
+      return keys_of_token(problem.mask, block, length.value, within, token);
     };
     // The blocks of a cluster load each tile together, so they go by the rows of both.
     const int first_row = block.first_row - problem.rank() * Core::kRows;

@@ -42,7 +42,8 @@ Feed make_feed(const Inputs& inputs, const Matrix* d_out, int streamed_bytes_per
                .group = group,
                .section_tokens = Shape::kOwnsQueries ? tokens * std::min(group, 1024) : tokens / group};
   const int own_tokens = (Shape::kOwnsQueries ? inputs.q : inputs.k).nope.tokens;
-  feed.most_items = (own_tokens / Shape::kOwnRows + int64_t{inputs.schedule.sequence_count}) * feed.own_heads;
+  const int64_t most_padding = int64_t{inputs.schedule.sequence_count} * (Shape::kOwnRows - 1);
+  feed.most_items = (own_tokens + most_padding) / Shape::kOwnRows * feed.own_heads;
   constexpr bool kOwn = Shape::kOwnsQueries;
   MatrixReader* const of_queries = kOwn ? feed.own : feed.other;
   MatrixReader* const of_keys = kOwn ? feed.other : feed.own;

@@ -9,6 +9,7 @@ import numpy as np
 from jax_mla import _checks as checks
 from jax_mla._cuda.extension import KERNEL_DTYPES, SLAB_COLUMNS, absent, kernels
 from jax_mla._formats import E4M3, FP8
+from jax_mla._masks import MaskRule
 from jax_mla._reach import Reach, key_capacity
 from jax_mla._settings import DecodeSettings
 from jax_mla._transforms import Operands
@@ -82,16 +83,18 @@ class _Shape(NamedTuple):
         return cls._make(((*KERNEL_DTYPES, E4M3).index(q.dtype), *flags, *queries, *sizes))
 
 
-def _list_units(operands: Operands, shape: _Shape) -> Operands:
+def _list_units(operands: Operands, shape: _Shape, rule: MaskRule) -> Operands:
     """A call of its own, which XLA runs once for all layers."""
     results = (
         jax.ShapeDtypeStruct(kernels().unit_list_shape(shape), jnp.int32),
-        jax.ShapeDtypeStruct((2,), jnp.int32),
+        jax.ShapeDtypeStruct((3,), jnp.int32),
     )
     units, counts = jax.ffi.ffi_call("jax_mla_list_units", results)(
         operands["cu_q"],
         operands["lengths"],
+        *(operands.get(name, absent(jnp.int32)) for name in ("starts", "bounds")),
         shape=np.array(shape, np.int32),
+        rule=np.array(rule, np.int32),
         max_q_len=np.int32(operands["tree"].shape[2] if "tree" in operands else checks.INT32_MAX),
     )
     return {"units": units, "unit_counts": counts}
@@ -130,7 +133,7 @@ def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...
     if [operands[n].shape for n in ("cuts", "stamp") if n in operands] != [s.shape for s in plan_shapes()]:
         operands = operands | dict.fromkeys(("cuts", "stamp"), absent(jnp.int32))
     if shape.ragged:
-        operands = operands | _list_units(operands, shape)
+        operands = operands | _list_units(operands, shape, settings.rule)
     if "tree" in operands:
         operands = operands | {"unseen": _unseen_new_keys(operands, settings)}
 
