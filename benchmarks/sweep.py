@@ -43,7 +43,7 @@ SUITES: dict[str, Sequence[Case]] = {
             SparseDecode(1280, 1, heads, 4096, 2048),
             SparsePrefill(8, heads, 1000, 128, dim=512),
             SparsePrefill(300, heads, 20000, 2048),
-            SparsePrefill(40000, heads, 8192, 2048),
+            SparsePrefill(40000 if heads < 128 else 16000, heads, 8192, 2048),
         )
     ],
     "sweep-forward": _prefill(backward=False),

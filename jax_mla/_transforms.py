@@ -321,7 +321,7 @@ def fold_vmap(kernel: Operation, axes: Axes) -> Operation:
             hint = operands[name]
             operands[name] = hint[0] if size else jnp.zeros(hint.shape[1:], hint.dtype)
             mapped.remove(name)
-        if has_pool_result:
+        if has_pool_result and batched:  # Ragged results lack a batch axis only because all operands do.
             for pool in axes.pools:
                 map_by_broadcast(pool)
         for index in dict.fromkeys(axes.pools.values()):
