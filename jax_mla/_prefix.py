@@ -59,12 +59,12 @@ def attend_with_prefix(
 
 
 def _prefix_then_requests(queries: Operands, shared: Operands, operands: Operands, reach: Reach) -> Operands:
-    """A ragged batch in which every query comes twice. The kernels read both from one copy."""
+    """A ragged batch in which every query comes twice."""
     rows, q_len = reach.end.shape
     prefix = jnp.broadcast_to(shared["lengths"], reach.end.shape)
     begin, end = jnp.stack([jnp.zeros_like(prefix), prefix]), jnp.stack([prefix, reach.end])
     return {
-        **{name: x[:, None] for name, x in queries.items()},
+        **{name: jnp.concatenate([x, x])[:, None] for name, x in queries.items()},
         **{name: jnp.concatenate([x, operands[name]]) for name, x in shared.items()},
         "cu_q": jnp.pad(q_len * jnp.arange(rows, 2 * rows + 1, dtype=jnp.int32), (1, 0)),
         "bounds": jnp.stack([begin, end], axis=-1).reshape(-1, 1, 2),

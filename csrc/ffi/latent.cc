@@ -55,7 +55,6 @@ ffi::Error decode(cudaStream_t stream, Any q_nope, Any q_rope, Any cache, Ints t
     latent::DecodeParams params = {decode_shape(shape.begin())};
     params.q_nope = q_nope.untyped_data();
     params.q_rope = q_rope.untyped_data();
-    params.query_rows = axis_size(q_nope, 2);
     params.nope_dim = axis_size(q_nope, 3);
     params.key_params[0] = keys(cache, formats.front(), table, lengths);
     params.key_params[1] = keys(extra_cache, formats.back(), extra_table, extra_lengths);

@@ -67,7 +67,7 @@ int element_bytes(const DecodeParams& params) { return params.element == Element
 // The maps count in units of two bytes, whatever the element type.
 CUtensorMap make_query_map(const Problem& problem, const void* data, int columns) {
   const int64_t row_bytes = columns * element_bytes(problem);
-  const int rows = problem.query_rows;
+  const int rows = problem.q_len * problem.group_heads();
   return make_tensor_map(data,
                          {{row_bytes / 2, 2, kSlabColumns},
                           {rows, row_bytes, problem.geometry.block_rows},

@@ -118,7 +118,6 @@ struct DecodeParams : DecodeShape {
   const void* q_nope;
   const void* q_rope;
   int nope_dim;
-  int query_rows;  // Half as many as the shape says if each ragged query comes twice, which needs Hopper.
 
   KeyParams key_params[2];  // The second is for sparse calls, and may have a table_width of 0.
 

@@ -54,9 +54,8 @@ class QueryLoader {
   template <class Copy>
   __device__ void for_slabs(const RowBlock& block, int begin, int end, Copy copy) const {
     const bool ragged = Core::kMasked && problem.ragged;
-    const int first = ragged ? block.first_token * problem.by_group_heads.value : 0;
-    const int row = warp_uniform(block.first_row + first -
-                                 (ragged && first >= problem.query_rows ? problem.query_rows : 0));
+    const int row =
+        warp_uniform(block.first_row + (ragged ? block.first_token * problem.by_group_heads.value : 0));
     const int kv_head = warp_uniform(block.kv_head), request = warp_uniform(ragged ? 0 : block.request);
     if (!elect_one()) return;
 #pragma unroll

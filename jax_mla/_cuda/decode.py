@@ -65,8 +65,8 @@ class _Shape(NamedTuple):
     capacity: int
 
     @classmethod
-    def of(cls, q: jax.Array, rows: int, operands: Operands, settings: DecodeSettings) -> "_Shape":
-        _, q_len, heads, _ = q.shape
+    def of(cls, q: jax.Array, operands: Operands, settings: DecodeSettings) -> "_Shape":
+        rows, q_len, heads, _ = q.shape
         sparse, ragged = "indices" in operands, "cu_q" in operands
         if sparse:
             queries = q_len, rows * q_len, 1
@@ -120,8 +120,7 @@ def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...
     if parts[0].shape[-1] * parts[0].dtype.itemsize % (2 * SLAB_COLUMNS):
         parts = [jnp.concatenate(parts, axis=-1)]
 
-    _, q_len, heads, _ = parts[0].shape
-    rows = len(operands.get("bounds", parts[0]))  # A shared prefix has two intervals for each ragged query.
+    rows, q_len, heads, _ = parts[0].shape
     out = jax.ShapeDtypeStruct(
         (rows, q_len, heads, settings.dim_v), jnp.bfloat16 if fp8_products else parts[0].dtype
     )
@@ -130,7 +129,7 @@ def decode(operands: Operands, settings: DecodeSettings) -> tuple[jax.Array, ...
     if out.size == 0:
         return tuple(jnp.zeros(shape.shape, shape.dtype) for shape in (out, lse, lse)[:wanted])
 
-    shape = _Shape.of(parts[0], rows, operands, settings)
+    shape = _Shape.of(parts[0], operands, settings)
     if [operands[n].shape for n in ("cuts", "stamp") if n in operands] != [s.shape for s in plan_shapes()]:
         operands = operands | dict.fromkeys(("cuts", "stamp"), absent(jnp.int32))
     if shape.ragged:
