@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jax_mla._formats import E4M3
 from jax_mla._masks import NO_MASK
 from jax_mla._merge import merge_decoded
 from jax_mla._reach import Reach, key_capacity
@@ -13,6 +14,8 @@ from jax_mla._settings import DecodeSettings
 from jax_mla._transforms import Operands
 
 Decode = Callable[[Operands, DecodeSettings], tuple[jax.Array, ...]]
+
+_NARROW_ROWS = 32
 
 
 def attend_with_prefix(
@@ -43,7 +46,9 @@ def attend_with_prefix(
     }
     shared = {"table": operands["table"][reach.request[is_live.argmax()]][None], "lengths": prefix}
     unmasked_settings = dataclasses.replace(settings, rule=NO_MASK)
-    if in_one_call and not {"cu_q", "tree"} & operands.keys():
+    # Only the narrow core can run beside the wide one, which takes the prefix.
+    is_narrow = q_len * heads <= _NARROW_ROWS * operands["cache"].shape[2] and operands["q"].dtype != E4M3
+    if in_one_call and is_narrow and not {"cu_q", "tree"} & operands.keys():
         ragged = _prefix_then_requests(queries, shared, operands, reach)
         out, lse = (
             x.reshape(2, rows, q_len, *x.shape[1:]) for x in decode(common | ragged, unmasked_settings)
