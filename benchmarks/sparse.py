@@ -20,6 +20,12 @@ def distinct_indices(lists: int, kv_len: int, topk: int) -> torch.Tensor:
     return torch.rand(lists, kv_len, device="cuda").topk(topk, sorted=False).indices.int()
 
 
+def prefill_inputs(q_len: int, heads: int, kv_len: int, topk: int, dim: int) -> tuple[torch.Tensor, ...]:
+    """The `q`, `kv` and `indices` of one sparse prefill."""
+    q, kv = timing.normal(q_len, heads, dim), timing.normal(kv_len, 1, dim)
+    return q, kv, distinct_indices(q_len, kv_len, topk)[:, None]
+
+
 def _padded(q: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.pad(q, (0, 0, 0, max(_FEWEST_PEER_HEADS - q.shape[-2], 0)))
 
@@ -128,11 +134,7 @@ class SparsePrefill:
             + 4 * self.q_len * self.topk
         )
         layers = [
-            (
-                timing.normal(self.q_len, self.heads, self.dim),
-                timing.normal(self.kv_len, 1, self.dim),
-                distinct_indices(self.q_len, self.kv_len, self.topk)[:, None],
-            )
+            prefill_inputs(self.q_len, self.heads, self.kv_len, self.topk, self.dim)
             for _ in range(timing.chain_length(moved, fewest=2))
         ]
         scale = self.dim**-0.5

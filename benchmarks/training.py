@@ -12,7 +12,7 @@ import jax_mla
 from benchmarks import timing
 from benchmarks.case import OURS, XLA, Chain, Workload
 from benchmarks.decode import shuffled_table
-from benchmarks.sparse import distinct_indices
+from benchmarks.sparse import prefill_inputs
 
 _PAGE_SIZE, _INDEX_DIM = 64, 128
 
@@ -37,11 +37,7 @@ class SparseTraining:
         moved = 2 * (self.q_len * self.heads + self.kv_len) * self.dim + 4 * self.q_len * self.topk
         layers = timing.to_jax(
             [
-                (
-                    timing.normal(self.q_len, self.heads, self.dim),
-                    timing.normal(self.kv_len, 1, self.dim),
-                    distinct_indices(self.q_len, self.kv_len, self.topk)[:, None],
-                )
+                prefill_inputs(self.q_len, self.heads, self.kv_len, self.topk, self.dim)
                 for _ in range(2 if self.q_len > 1000 else 32)
             ]
         )

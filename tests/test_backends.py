@@ -45,6 +45,13 @@ def test_vmap_is_one_launch_on_the_same_cache(built_extension):
     assert "tensor<99x64x1x576xbf16>" in call
 
 
+def test_vmap_with_a_shared_prefix_leaves_the_cache_alone(built_extension):
+    wrap = lambda step: jax.vmap(step, (0, 0, None, None, None))
+    text = lower_decode("cuda", wrap=wrap, leading=(3,), shared_prefix_len=160).as_text()
+    (call,) = re.findall("@jax_mla_decode.*", text)
+    assert "tensor<99x64x1x576xbf16>" in call
+
+
 @pytest.mark.parametrize("invariant", [False, True])
 @pytest.mark.parametrize("batch", [1, 70000])
 def test_scratch_is_bounded(built_extension, batch, invariant):

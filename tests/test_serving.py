@@ -1,7 +1,6 @@
 """Batch invariance and shared prefixes."""
 
 import dataclasses
-import re
 
 import jax
 import numpy as np
@@ -138,25 +137,16 @@ def test_cuda_long_shared_prefix(hopper, shape):
     case.check("cuda", shared_prefix_len=3835, causal=True)
 
 
-def with_prefix(case, implementation):
-    return lambda q: jax_mla.flash_mla_with_kvcache(
-        q, case.cache, case.table, case.lengths, 256, shared_prefix_len=160, implementation=implementation
-    )
-
-
 def test_vmap_with_a_shared_prefix(implementation):
     case = prefix_case([0, 400, 161, 230])
     queries = np.stack([case.q, -case.q])
-    results = jax.vmap(with_prefix(case, implementation))(queries)
+    results = jax.vmap(
+        lambda q: jax_mla.flash_mla_with_kvcache(
+            q, case.cache, case.table, case.lengths, 256, shared_prefix_len=160, implementation=implementation
+        )
+    )(queries)
     for i, q in enumerate(queries):
         dataclasses.replace(case, q=q).assert_matches([result[i] for result in results])
-
-
-def test_vmap_with_a_shared_prefix_leaves_the_cache_alone(built_extension):
-    case = prefix_case([0, 400, 161, 230])
-    traced = jax.jit(jax.vmap(with_prefix(case, None))).trace(np.stack([case.q, case.q]))
-    (call,) = re.findall("@jax_mla_decode.*", traced.lower(lowering_platforms=("cuda",)).as_text())
-    assert f"tensor<{len(case.cache)}x16x1x288xbf16>" in call
 
 
 def test_shared_prefix_is_read_through_one_table(implementation):
