@@ -4,39 +4,64 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 # Tests are bound by compile time, not by tuned products.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+# There is a worker for each core already. Their BLAS threads would only wait on each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import hypothesis
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
-
-from jax_mla._cuda import extension  # noqa: E402
+pytest.register_assert_rewrite("support")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
 )
 hypothesis.settings.load_profile("seeded")
 
-ON_HOPPER = any(device.compute_capability == "9.0" for device in extension.nvidia_devices())
+# The hardware alone decides what runs: on a GPU, kernels that fail to load are failures, not skips.
+GPUS = [device for device in jax.local_devices() if "cuda" in device.client.platform_version]
+CAPABILITIES = {float(device.compute_capability) for device in GPUS}
+ON_GPU = min(CAPABILITIES, default=0) >= 8
+ON_HOPPER = {9.0} == CAPABILITIES and os.environ.get("JAX_MLA_KERNELS") != "sm80"
+NEEDS_GPU = "needs an NVIDIA GPU"
+NEEDS_HOPPER = "needs a Hopper GPU"  # The package's errors and warnings say so in these words.
+
+
+def pytest_configure(config):
+    if not ON_HOPPER:
+        config.addinivalue_line("filterwarnings", f"ignore:jax_mla .*{NEEDS_HOPPER}")
 
 
 def pytest_generate_tests(metafunc):
-    # On Hopper, kernels that fail to load are failures, not skips.
     if "implementation" in metafunc.fixturenames:
-        metafunc.parametrize("implementation", ["xla", "cuda"] if ON_HOPPER else ["xla"])
+        cuda = pytest.param("cuda", marks=pytest.mark.skipif(not ON_GPU, reason=NEEDS_GPU))
+        metafunc.parametrize("implementation", ["xla", cuda])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """On other GPUs, a test runs until it demands a kernel that only Hopper has."""
+    try:
+        return (yield)
+    except ValueError as error:
+        # Tests that force the sm_80 kernels state which of them exist.
+        if ON_HOPPER or "forced" in item.fixturenames or NEEDS_HOPPER not in str(error):
+            raise
+    pytest.skip(NEEDS_HOPPER)
 
 
 @pytest.fixture
 def hopper():
     if not ON_HOPPER:
-        pytest.skip("needs a Hopper GPU")
+        pytest.skip(NEEDS_HOPPER)
 
 
 @pytest.fixture
 def gpu():
-    if not extension.nvidia_devices():
-        pytest.skip("needs an NVIDIA GPU")
+    if not ON_GPU:
+        pytest.skip(NEEDS_GPU)
 
 
 @pytest.fixture

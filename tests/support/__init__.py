@@ -1,0 +1,1 @@
+"""What test modules share: oracles, random cases and meshes."""
