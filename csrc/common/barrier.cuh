@@ -38,7 +38,7 @@ struct Barrier {
         : "memory");
   }
 
-  // Arrives, and holds the phase open until the copy engine has delivered `bytes`.
+  // Arrives, and holds the phase open until TMA has delivered `bytes`.
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
@@ -93,7 +93,7 @@ struct RingCursor {
   __device__ int previous_phase() const { return phase ^ 1; }
 };
 
-// Hardware barrier `id` among `threads` threads. Id 0 belongs to __syncthreads.
+// Named barrier `id` among `threads` threads. Id 0 belongs to __syncthreads.
 __device__ inline void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
@@ -103,10 +103,10 @@ __device__ inline void signal_threads(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Makes ordinary accesses to shared memory visible to wgmma and the copy engine.
+// Makes ordinary accesses to shared memory visible to wgmma and TMA.
 __device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Makes initialised barriers visible to the copy engine and to the rest of the cluster.
+// Makes initialised barriers visible to TMA and to the rest of the cluster.
 __device__ inline void fence_barrier_init() {
   if constexpr (kCompilesForHopper) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

@@ -13,7 +13,7 @@ using CachePolicy = cute::TMA::CacheHintSm90;
 
 // Copies 16 bytes, or writes zeros without touching `source` if not `valid`. It takes no cache policy:
 // with one, ptxas 13.0 emits an illegal instruction when part of `target` is warp-uniform.
-__device__ inline void copy_chunk_async(SharedAddress target, const void* source, bool valid = true) {
+__device__ inline void copy_vector_async(SharedAddress target, const void* source, bool valid = true) {
   asm volatile(
       "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; "
       "}" ::"r"(target),

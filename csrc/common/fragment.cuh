@@ -11,6 +11,7 @@
 #include <cute/arch/mma_sm80.hpp>
 #include <type_traits>
 
+#include "common/tensor_map.h"
 #include "common/warp.cuh"
 
 namespace jax_mla {
@@ -19,19 +20,10 @@ using Bf16 = __nv_bfloat16;
 using Fp16 = __half;
 using E4m3 = __nv_fp8_e4m3;
 
-// A slab is 64 columns of 16-bit values: 128 bytes, or 8 chunks of 16 bytes. The copy engine and wgmma
-// agree on atoms of 8 rows by one slab, in which chunk c of row r is stored at position c ^ r.
-constexpr int kSlabColumns = 64;
-constexpr int kSlabBytes = 128;
-constexpr int kChunkBytes = 16;
-constexpr int kSlabChunks = kSlabBytes / kChunkBytes;
-constexpr int kAtomRows = 8;
-constexpr int kAtomBytes = kAtomRows * kSlabBytes;
-
-// Byte offset of a chunk in the first slab of a tile whose groups of 8 rows lie `group_bytes` apart.
-__device__ constexpr int swizzled_offset(unsigned row, unsigned chunk, int group_bytes = kAtomBytes) {
+// Byte offset of a vector in the first slab of a tile whose groups of 8 rows lie `group_bytes` apart.
+__device__ constexpr int swizzled_offset(unsigned row, unsigned vector, int group_bytes = kAtomBytes) {
   return row / kAtomRows * group_bytes + row % kAtomRows * kSlabBytes +
-         (chunk ^ row % kAtomRows) * kChunkBytes;
+         (vector ^ row % kAtomRows) * kVectorBytes;
 }
 
 __device__ constexpr int half_of(int element) { return element / 2 % 2; }

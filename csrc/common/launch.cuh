@@ -27,7 +27,7 @@ struct NoShared {};
 
 struct Grid {
   int blocks, threads;
-  cudaStream_t stream;
+  Stream stream;
 };
 
 inline cudaLaunchAttribute ordinary() { return {.id = cudaLaunchAttributeIgnore}; }
@@ -41,8 +41,9 @@ inline cudaLaunchAttribute in_clusters_of(unsigned blocks) {
   return {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {blocks, 1, 1}}};
 }
 
-// The kernel may start early, and calls cudaGridDependencySynchronize before it reads what came before.
-inline cudaLaunchAttribute overlapping_previous() {
+// Programmatic dependent launch: this *secondary* kernel may start while the *primary* one before it runs,
+// and calls cudaGridDependencySynchronize before it reads what that wrote.
+inline cudaLaunchAttribute with_pdl() {
   return {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
           .val = {.programmaticStreamSerializationAllowed = 1}};
 }
@@ -55,6 +56,8 @@ struct SharedBytes {
 template <class... Arguments>
 void launch_with_shared(void (*kernel)(Arguments...), const Grid& grid, cudaLaunchAttribute manner,
                         SharedBytes shared, const Arguments&... arguments) {
+  if (grid.stream.is_dry_run)
+    return grid.stream.load(reinterpret_cast<const void*>(kernel), grid.blocks, grid.threads, shared.now);
   if (shared.ever > 0) {
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared.ever),
                "reserving shared memory");
@@ -62,7 +65,7 @@ void launch_with_shared(void (*kernel)(Arguments...), const Grid& grid, cudaLaun
   const cudaLaunchConfig_t config{.gridDim = grid.blocks,
                                   .blockDim = grid.threads,
                                   .dynamicSmemBytes = size_t(shared.now),
-                                  .stream = grid.stream,
+                                  .stream = grid.stream.handle,
                                   .attrs = &manner,
                                   .numAttrs = manner.id != cudaLaunchAttributeIgnore};
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");

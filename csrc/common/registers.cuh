@@ -16,11 +16,10 @@ __device__ inline void resize_registers() {
 }
 
 // Gives a warpgroup `kRegisters` for the length of a scope. Every warpgroup of the block opens one, and
-// they all leave together.
-template <int kThreads, int kRegisters>
+// they all leave together, through the named barrier `kBarrier`.
+template <int kThreads, int kRegisters, int kBarrier>
 struct RegisterAllowance {
   static constexpr int kEven = even_registers(kThreads);
-  static constexpr int kBarrier = 15;
 
   __device__ RegisterAllowance() { resize_registers<kEven, kRegisters>(); }
 

@@ -33,7 +33,7 @@ __device__ inline void add_atomically(float4* target, float4 four) {
                "f"(four.z), "f"(four.w));
 }
 
-// Called by a warp that has just written `source`. The copy engine adds it to `target`.
+// Called by a warp that has just written `source`. TMA adds it to `target`.
 template <int kCount>
 __device__ inline void add_from_shared(float4* target, const float4 (&source)[kCount]) {
   fence_async_proxy();
@@ -54,48 +54,48 @@ __device__ inline void wait_for_shared_adds() {
 
 // One warp's scratch for turning fragments into rows.
 struct alignas(kSlabBytes) StagingAtom {
-  uint4 chunks[kAtomBytes / kChunkBytes];
+  uint4 vectors[kAtomBytes / kVectorBytes];
 };
 
-// Rounds a warp's accumulator and calls store(row, slab, chunk, bytes), with 8 neighbouring lanes on each
+// Rounds a warp's accumulator and calls store(row, slab, vector, bytes), with 8 neighbouring lanes on each
 // line. For each half, `factors` scales this thread's row, and `rows` is the label that `store` gets for it.
 template <class Element, int kFloats, class Store>
 __device__ inline void store_rows(const float (&values)[kFloats], const float (&factors)[2],
                                   const int (&rows)[2], StagingAtom& staging, Store store) {
   constexpr int kSlabFloats = kSlabColumns / 2;
   const int lane = lane_index();
-  const int chunk = lane % kSlabChunks;
+  const int vector = lane % kSlabVectors;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     // Read back, a line takes 8 lanes, so two passes cover the half.
     int line_rows[2];
 #pragma unroll
     for (int pass = 0; pass < 2; ++pass) {
-      line_rows[pass] = __shfl_sync(kAllLanes, rows[half], 4 * (4 * pass + lane / kSlabChunks));
+      line_rows[pass] = __shfl_sync(kAllLanes, rows[half], 4 * (4 * pass + lane / kSlabVectors));
     }
 #pragma unroll
     for (int slab = 0; slab < kFloats / kSlabFloats; ++slab) {
 #pragma unroll
       for (int part = 0; part < 2; ++part) {
-        Fragment chunks;
+        Fragment vectors;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float* pair = &values[slab * kSlabFloats + 4 * (4 * part + i) + 2 * half];
-          chunks.word[i] = pack<Element>(pair[0] * factors[half], pair[1] * factors[half]);
+          vectors.word[i] = pack<Element>(pair[0] * factors[half], pair[1] * factors[half]);
         }
         store_matrices(
             shared_address(&staging) + swizzled_offset(lane % kAtomRows, 4 * part + lane / kAtomRows),
-            chunks);
+            vectors);
       }
       __syncwarp();
       uint4 bytes[2];
 #pragma unroll
       for (int pass = 0; pass < 2; ++pass) {
-        bytes[pass] = staging.chunks[swizzled_offset(4 * pass + lane / kSlabChunks, chunk) / kChunkBytes];
+        bytes[pass] = staging.vectors[swizzled_offset(4 * pass + lane / kSlabVectors, vector) / kVectorBytes];
       }
       __syncwarp();
 #pragma unroll
-      for (int pass = 0; pass < 2; ++pass) store(line_rows[pass], slab, chunk, bytes[pass]);
+      for (int pass = 0; pass < 2; ++pass) store(line_rows[pass], slab, vector, bytes[pass]);
     }
   }
 }

@@ -7,7 +7,7 @@
 namespace jax_mla {
 namespace {
 
-// The engine makes dummy accesses for boxes that are out of bounds. With this bit of a map set, it may spread
+// TMA makes dummy accesses for boxes that are out of bounds. With this bit of a map set, it may spread
 // them over 128 KiB, so the bit must be clear for a smaller array, whatever the driver chose.
 constexpr uint64_t kSpreadsOutOfBounds = 1 << 21, kSpreadBytes = 128 << 10;
 

@@ -1,22 +1,20 @@
 // The indexer's scores: for each token and key, the sum over heads of weight * relu(q . k).
 //
-// A block is one warpgroup, which takes a few tokens and a stretch of keys. Keys go down a tile, and tokens'
-// heads across, so that a thread sums over heads in its own registers. The blocks of a multiprocessor take
-// turns on the tensor cores by themselves.
+// A block is one warpgroup, which takes a few tokens and one split of the keys. Keys go down a tile, and
+// tokens' heads across, so that a thread sums over heads in its own registers. The blocks of a multiprocessor
+// take turns on the tensor cores by themselves.
+#include "cache/codec.cuh"
 #include "common/copy.cuh"
 #include "common/launch.cuh"
 #include "common/wgmma.cuh"
-#include "indexer/indexer.h"
-#include "latent/codec.cuh"
+#include "indexer/heuristics.h"
 
 namespace jax_mla::indexer {
 namespace {
 
-using latent::Format;
-
 struct Problem : ScoreParams {
-  latent::PagedCache cache;
-  int stretches, stretch_keys;
+  PagedCache cache;
+  int splits, split_keys;
 };
 
 template <class Query, class Key, int kHeads, int kTokens>
@@ -51,7 +49,7 @@ struct Scorer {
     const bool has_token = lane < kTokens && first_token + lane < problem.tokens;
     const int source = has_token ? __ldg(problem.sources + first_token + lane) : 0;
     const int end =
-        has_token ? min(__ldg(problem.ends + first_token + lane), first_key + problem.stretch_keys) : 0;
+        has_token ? min(__ldg(problem.ends + first_token + lane), first_key + problem.split_keys) : 0;
     uint32_t left = __ballot_sync(kAllLanes, end > first_key);
     if (left) load_queries();
     while (left) {
@@ -65,16 +63,16 @@ struct Scorer {
  private:
   __device__ void load_queries() {
 #pragma unroll 4
-    for (int column = threadIdx.x / kSlabChunks; column < kColumns;
-         column += kWarpgroupThreads / kSlabChunks) {
-      const int token = first_token + column / kHeads, head = column % kHeads, chunk = lane % kSlabChunks;
+    for (int column = threadIdx.x / kSlabVectors; column < kColumns;
+         column += kWarpgroupThreads / kSlabVectors) {
+      const int token = first_token + column / kHeads, head = column % kHeads, vector = lane % kSlabVectors;
       const uint8_t* source = static_cast<const uint8_t*>(problem.q) +
                               (int64_t{token} * problem.heads + head) * (kQuerySlabs * kSlabBytes);
 #pragma unroll
       for (int slab = 0; slab < kQuerySlabs; ++slab) {
-        copy_chunk_async(shared_address(shared.queries[slab]) + swizzled_offset(column, chunk),
-                         source + slab * kSlabBytes + chunk * kChunkBytes,
-                         token < problem.tokens && head < problem.heads);
+        copy_vector_async(shared_address(shared.queries[slab]) + swizzled_offset(column, vector),
+                          source + slab * kSlabBytes + vector * kVectorBytes,
+                          token < problem.tokens && head < problem.heads);
       }
     }
 #pragma unroll
@@ -140,7 +138,7 @@ struct Scorer {
   __device__ bool has_scales() const { return problem.table != nullptr || problem.scales != nullptr; }
 
   __device__ void copy_keys(int stage, int page, int offset, bool valid) const {
-    const latent::PagedCache& cache = problem.cache;
+    const PagedCache& cache = problem.cache;
     const int slot = valid ? page * cache.page_size + offset : 0;
     const bool has_trailer = kIsFp8 && problem.table != nullptr;
     const uint8_t* own =
@@ -152,53 +150,53 @@ struct Scorer {
                                    : problem.scales + slot,
                        valid);
     }
-    const auto for_chunks = [&](auto copy) {
+    const auto for_vectors = [&](auto copy) {
 #pragma unroll
       for (int pass = 0; pass < 4; ++pass) {
-        const int row = 4 * pass + lane / kSlabChunks, chunk = lane % kSlabChunks;
+        const int row = 4 * pass + lane / kSlabVectors, vector = lane % kSlabVectors;
         const auto* source =
             reinterpret_cast<const uint8_t*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), row));
 #pragma unroll
         for (int slab = 0; slab < kKeySlabs; ++slab) {
           copy(shared_address(shared.stage(stage)) + slab * kKeySlabBytes +
-                   swizzled_offset(16 * warp + row, chunk),
-               source + slab * kSlabBytes + chunk * kChunkBytes, present >> row & 1);
+                   swizzled_offset(16 * warp + row, vector),
+               source + slab * kSlabBytes + vector * kVectorBytes, present >> row & 1);
         }
       }
     };
     if (has_trailer && cache.page_size % 4 != 0) [[unlikely]] {
       // Such pages are only 4-byte aligned.
-      for_chunks([](SharedAddress target, const uint8_t* source, bool valid) {
+      for_vectors([](SharedAddress target, const uint8_t* source, bool valid) {
 #pragma unroll
-        for (int byte = 0; byte < kChunkBytes; byte += 4)
+        for (int byte = 0; byte < kVectorBytes; byte += 4)
           copy_bytes_async<4>(target + byte, source + byte, valid);
       });
     } else {
-      for_chunks([](SharedAddress target, const uint8_t* source, bool valid) {
-        copy_chunk_async(target, source, valid);
+      for_vectors([](SharedAddress target, const uint8_t* source, bool valid) {
+        copy_vector_async(target, source, valid);
       });
     }
   }
 
-  // Each thread widens the chunks that it copied.
+  // Each thread widens the vectors that it copied.
   __device__ void widen(int stage) const {
     __syncthreads();  // The last tile's products are done.
 #pragma unroll
     for (int pass = 0; pass < 4; ++pass) {
-      const int row = 16 * warp + 4 * pass + lane / kSlabChunks, chunk = lane % kSlabChunks;
+      const int row = 16 * warp + 4 * pass + lane / kSlabVectors, vector = lane % kSlabVectors;
       const Fragment codes =
-          *reinterpret_cast<const Fragment*>(shared.stage(stage) + swizzled_offset(row, chunk));
+          *reinterpret_cast<const Fragment*>(shared.stage(stage) + swizzled_offset(row, vector));
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         Fragment values;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          values.word[i] = latent::e4m3_to_fp16(codes.word[2 * half + i / 2], i % 2);
+          values.word[i] = e4m3_to_fp16(codes.word[2 * half + i / 2], i % 2);
           if constexpr (std::is_same_v<Query, Bf16>)
             values.word[i] = pack<Bf16>(unpack<Fp16>(values.word[i]).x, unpack<Fp16>(values.word[i]).y);
         }
-        store_shared(shared_address(shared.widened()) + chunk / 4 * kKeySlabBytes +
-                         swizzled_offset(row, chunk % 4 * 2 + half),
+        store_shared(shared_address(shared.widened()) + vector / 4 * kKeySlabBytes +
+                         swizzled_offset(row, vector % 4 * 2 + half),
                      values.word);
       }
     }
@@ -233,42 +231,40 @@ struct Scorer {
 template <class Query, class Key, int kHeads, int kTokens>
 __global__ void __launch_bounds__(kWarpgroupThreads, kHeads* kTokens == 64 ? 4 : 2)
     score_kernel(const __grid_constant__ Problem problem) {
-  using Core = Scorer<Query, Key, kHeads, kTokens>;
-  const int groups = gridDim.x / problem.stretches;
-  Core{problem, dynamic_shared<typename Core::Shared>(), int(blockIdx.x % groups) * kTokens,
-       int(blockIdx.x / groups) * problem.stretch_keys}
+  using Block = Scorer<Query, Key, kHeads, kTokens>;
+  const int groups = gridDim.x / problem.splits;
+  Block{problem, dynamic_shared<typename Block::Shared>(), int(blockIdx.x % groups) * kTokens,
+        int(blockIdx.x / groups) * problem.split_keys}
       .run();
 }
 
 template <class Query, class Key, int kHeads, int kTokens>
-void launch_shape(const ScoreParams& params, cudaStream_t stream) {
-  // Stretches are long enough to pay for loading the queries, and short enough to end together.
+void launch_shape(const ScoreParams& params, Stream stream) {
   const int groups = ceil_div(params.tokens, kTokens), tiles = params.width / kTileKeys;
-  const int stretch_tiles =
-      std::clamp<int64_t>(int64_t{tiles} * groups / (32 * multiprocessor_count()), 8, 128);
-  const Problem problem = {params, latent::PagedCache(params.keys), ceil_div(tiles, stretch_tiles),
-                           stretch_tiles * kTileKeys};
+  const int split_tiles = split_tiles_for(tiles, groups);
+  const Problem problem = {params, PagedCache(params.keys), ceil_div(tiles, split_tiles),
+                           split_tiles * kTileKeys};
   launch<typename Scorer<Query, Key, kHeads, kTokens>::Shared>(
-      score_kernel<Query, Key, kHeads, kTokens>, {groups * problem.stretches, kWarpgroupThreads, stream},
+      score_kernel<Query, Key, kHeads, kTokens>, {groups * problem.splits, kWarpgroupThreads, stream},
       ordinary(), problem);
 }
 
 template <class Query, class Key>
-void launch_types(const ScoreParams& params, cudaStream_t stream) {
+void launch_types(const ScoreParams& params, Stream stream) {
   if (!params.shares_keys) return launch_shape<Query, Key, kMaxHeads, 1>(params, stream);
   if (params.heads <= 32) return launch_shape<Query, Key, 32, 8>(params, stream);
   launch_shape<Query, Key, kMaxHeads, 4>(params, stream);
 }
 
 template <class Query>
-void launch_query_type(const ScoreParams& params, cudaStream_t stream) {
+void launch_query_type(const ScoreParams& params, Stream stream) {
   (params.keys.format == Format::k16Bit ? launch_types<Query, Query> : launch_types<Query, E4m3>)(params,
                                                                                                   stream);
 }
 
 }  // namespace
 
-void launch_scores(const ScoreParams& params, cudaStream_t stream) {
+void launch_scores(const ScoreParams& params, Stream stream) {
   if (params.element == ElementType::kE4m3) return launch_types<E4m3, E4m3>(params, stream);
   (params.element == ElementType::kBf16 ? launch_query_type<Bf16> : launch_query_type<Fp16>)(params, stream);
 }

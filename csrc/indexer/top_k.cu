@@ -9,15 +9,13 @@
 
 #include "common/launch.cuh"
 #include "common/warp.cuh"
-#include "indexer/indexer.h"
+#include "indexer/heuristics.h"
 
 namespace jax_mla::indexer {
 namespace {
 
-constexpr int kMaxThreads = 1024;
-constexpr int kMaxCluster = 8;
-constexpr int kRun =
-    8;  // The scores that a thread takes at once: a sector of memory, and a byte of a bitmap.
+// The scores that a thread takes at once: a sector of memory, and a byte of a bitmap.
+constexpr int kRun = 8;
 constexpr int kWordScores = 32;
 
 // The last digit repeats a bit of the one before.
@@ -44,7 +42,8 @@ struct alignas(16) Shared {
   Threshold threshold;
 };
 
-// With room to align the start of a row. A multiple of two, so that both bitmaps are cleared in whole chunks.
+// With room to align the start of a row. A multiple of two, so that both bitmaps are cleared in whole
+// vectors.
 constexpr int slice_words(int scores, int blocks) {
   return 2 * ceil_div<unsigned>(scores + kRun, 2 * blocks * kWordScores);
 }
@@ -64,8 +63,8 @@ class Selection {
         end(min(max(range.y - first, begin), words * kWordScores)) {}
 
   __device__ void run(int k, int* indices) {
-    for (int chunk = threadIdx.x; chunk < shared_bytes(words) / sizeof(uint4); chunk += blockDim.x)
-      reinterpret_cast<uint4*>(&shared)[chunk] = {};
+    for (int vector = threadIdx.x; vector < shared_bytes(words) / sizeof(uint4); vector += blockDim.x)
+      reinterpret_cast<uint4*>(&shared)[vector] = {};
     __syncthreads();
     threshold = {0, ~0u, k};
     for_each_run([&](int, const uint32_t (&keys)[kRun]) {
@@ -282,18 +281,8 @@ __global__ void __launch_bounds__(kMaxThreads) top_k_kernel(const TopKParams par
 
 }  // namespace
 
-void launch_top_k(const TopKParams& params, cudaStream_t stream) {
-  // Slices are short enough for the second pass to find them in the L2, and for few rows to fill the device.
-  const int room = multiprocessor_count();
-  int blocks = 1;
-  while (blocks < kMaxCluster && params.width / blocks > 8192 &&
-         (params.width / blocks > 65536 || 2 * blocks * int64_t{params.rows} <= room)) {
-    blocks *= 2;
-  }
-  // Many short rows are quicker with more of them in flight.
-  const int threads = params.rows * blocks <= room && params.width / blocks > 16384 ? kMaxThreads
-                      : params.rows <= room || params.width > 8192                  ? kMaxThreads / 2
-                                                                                    : kMaxThreads / 8;
+void launch_top_k(const TopKParams& params, Stream stream) {
+  const int blocks = top_k_blocks(params), threads = top_k_threads(params, blocks);
   launch_with_shared(top_k_kernel, {params.rows * blocks, threads, stream}, in_clusters_of(blocks),
                      {shared_bytes(slice_words(params.width, blocks)),
                       shared_bytes(slice_words(kMaxRowScores, kMaxCluster))},

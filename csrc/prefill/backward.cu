@@ -3,8 +3,8 @@
 namespace jax_mla::prefill {
 
 // These compile in a file of their own, in parallel.
-extern template void launch_backward_pass<Pass::kKeys>(const BackwardParams&, cudaStream_t);
-extern template void launch_backward_pass<Pass::kQueries>(const BackwardParams&, cudaStream_t);
+extern template void launch_backward_pass<Pass::kKeys>(const BackwardParams&, Stream);
+extern template void launch_backward_pass<Pass::kQueries>(const BackwardParams&, Stream);
 
 namespace {
 
@@ -44,14 +44,14 @@ __global__ void __launch_bounds__(kWarpgroupThreads)
 
 }  // namespace
 
-void launch_backward(const BackwardParams& params, cudaStream_t stream) {
+void launch_backward(const BackwardParams& params, Stream stream) {
   if (params.pass == Pass::kKeys) return launch_backward_pass<Pass::kKeys>(params, stream);
   if (params.pass == Pass::kQueries) return launch_backward_pass<Pass::kQueries>(params, stream);
 
   const QuerySums sums(params);
   const int tiles = sums.tiles * params.q.nope.heads,
             dim = tiling_for(params.q.width(), params.v.width(), true).dim;
-  check_cuda(cudaMemsetAsync(sums.data, 0, sizeof(float) * tiles * kSumRows * dim, stream), "clearing sums");
+  stream.fill_bytes(sums.data, 0, sizeof(float) * tiles * kSumRows * dim);
   launch_backward_pass<Pass::kAll>(params, stream);
   launch(params.element == ElementType::kBf16 ? round_sums<Bf16> : round_sums<Fp16>,
          {tiles, kWarpgroupThreads, stream}, ordinary(), sums, params.schedule, params.dq, dim,

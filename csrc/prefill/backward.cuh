@@ -29,6 +29,9 @@ struct Backward {
   // Whether there are registers for the scores and dP at the same time.
   static constexpr bool kHoldsBoth = kKeyWideColumns + (kOwnsKeys ? kValueWideColumns : 0) <= 256;
 
+  // dV is accumulated as soon as P exists, or with shared rows, once it has been swapped.
+  static constexpr bool kValuesGoEarly = kOwnsKeys && !kSharesRows, kValuesGoLate = kOwnsKeys && kSharesRows;
+
   // Left alone, the warpgroups fall into step, and leave the tensor cores idle while both exponentiate. So
   // each starts a tile only when the other has got this far. The best point was measured for each variant.
   enum class Handover { kNever, kAfterScores, kAfterValues, kAfterKeys };
@@ -36,7 +39,11 @@ struct Backward {
                                         : kAddsToQueries && !kHoldsBoth              ? Handover::kAfterKeys
                                         : !kAddsToQueries && kOwnsKeys && kHoldsBoth ? Handover::kAfterValues
                                                                                      : Handover::kAfterScores;
-  static constexpr int kFirstTurnBarrier = 2;
+
+  enum NamedBarrier {
+    kStagingBarrier = 1,    // With shared rows: the swap tiles are no longer used for storing results.
+    kFirstTurnBarrier = 2,  // One for each warpgroup: it may start a tile.
+  };
 
   using Scores = float[kScoreColumns / 2];
   using Packed = Fragment[kScoreSteps];
@@ -49,7 +56,7 @@ struct Backward {
     const float* delta;
     Matrix keywide_gradient, valuewide_gradient;
     QuerySums dq_sums;
-    Feed feed;
+    LoadParams loads;
   };
 
   struct SharedTiles {
@@ -76,6 +83,11 @@ struct Backward {
     typename Pipe::Cursor cursor;
   };
 
+  // A warpgroup's columns of the streamed tile, as right operands of the gradients.
+  struct Streamed {
+    Operand<Major::MN> keywide, valuewide;
+  };
+
   // A tile whose dS is in a swap tile, and not yet added to the queries' gradient.
   struct Swapped {
     int stage, phase, first_query, head;
@@ -90,10 +102,10 @@ struct Backward {
     for (int item = 0;; ++item) {
       pipe.own_full.wait(item & 1);
       const Work& work = pipe.work(item);
-      const int tiles = warp_uniform(work.tiles) * (kOwnsKeys ? problem.feed.group : 1);
+      const int tiles = warp_uniform(work.tiles) * (kOwnsKeys ? problem.loads.group : 1);
       if (tiles == 0) return;
       const auto own_row = [&](int half) {
-        return work.row_index(place.first_row + 8 * half + lane_row(), problem.feed.own_heads);
+        return work.row_index(place.first_row + 8 * half + lane_row(), problem.loads.own_heads);
       };
       if constexpr (!kOwnsKeys) {
 #pragma unroll
@@ -122,7 +134,7 @@ struct Backward {
         store_tile<Element>(problem.valuewide_gradient, gradients.valuewide, {1.f, 1.f}, rows,
                             part * kValueWideColumns, *staging);
       }
-      if constexpr (kSharesRows) sync_threads(1, kMathThreads);
+      if constexpr (kSharesRows) sync_threads(kStagingBarrier, kMathThreads);
     }
   }
 
@@ -162,26 +174,14 @@ struct Backward {
                                      const Swapped& previous) {
     Pipe& pipe = shared.pipe;
     const int stage = place.cursor.stage, phase = place.cursor.phase;
-    const auto& note = pipe.notes[stage];
+    const auto& info = pipe.infos[stage];
     const int first_slab = kSharesRows ? 2 * place.warpgroup : 0;
-    const auto keywide = summed_over_rows(pipe.keywide[stage].at(0, first_slab), kOtherRows * kSlabBytes);
-    const auto valuewide = summed_over_rows(pipe.valuewide[stage].at(0, first_slab), kOtherRows * kSlabBytes);
-    const auto reach = [&](Handover point) {
-      if (point == kHandover) signal_threads(kFirstTurnBarrier + 1 - place.warpgroup, kMathThreads);
-    };
-
-    pipe.full[0][stage].wait(phase);
-    if constexpr (kHandover != Handover::kNever)
-      sync_threads(kFirstTurnBarrier + place.warpgroup, kMathThreads);
+    const Streamed streamed = {
+        summed_over_rows(pipe.keywide[stage].at(0, first_slab), kOtherRows * kSlabBytes),
+        summed_over_rows(pipe.valuewide[stage].at(0, first_slab), kOtherRows * kSlabBytes)};
     Part part{2 + place.warpgroup};
-    if constexpr (kAddsToQueries && kSharesRows)
-      part.start(shared.swaps[previous.stage][0], pipe.own_keywide());
     Scores scores, d_scores;
-    multiply_rows(scores, pipe.own_keywide(), pipe.keywide[stage], place);
-    const bool needs_mask = note.needs_mask;
-    pipe.full[1][stage].wait(phase);
-    if constexpr (kHoldsBoth) multiply_rows(d_scores, pipe.own_valuewide(), pipe.valuewide[stage], place);
-    reach(Handover::kAfterScores);
+    const bool needs_mask = start_scores(scores, d_scores, part, shared, place, previous);
     if constexpr (kAddsToQueries && kSharesRows) {
       wgmma_wait<2>(part.sums);
       if (owes) finish_part<2>(part, problem, shared, work, place, previous);
@@ -190,59 +190,101 @@ struct Backward {
     wgmma_wait<kHoldsBoth>(scores);
     if (needs_mask) [[unlikely]] {
       if constexpr (kHoldsBoth) wgmma_wait(d_scores);
-      mask_scores(scores, problem.feed.schedule, work, place.first_row, note.first_row + place.first_column,
-                  note.tags + place.first_column);
+      mask_scores(scores, problem.loads.schedule, work, place.first_row, info.first_row + place.first_column,
+                  info.tags + place.first_column);
     }
     Packed packed;
-    for_each_pair<0>(note, place, [&](int i, float2 log2_sum_exp) {
-      scores[i] = fast_exp2(fmaf(scores[i], problem.scale_log2, -log2_sum_exp.x));
-      scores[i + 1] = fast_exp2(fmaf(scores[i + 1], problem.scale_log2, -log2_sum_exp.y));
-      packed[i / 8].word[i / 2 % 4] = pack<Element>(scores[i], scores[i + 1]);
-    });
+    find_weights(scores, packed, problem, info, place);
 
-    constexpr bool kValuesGoEarly = kOwnsKeys && !kSharesRows, kValuesGoLate = kOwnsKeys && kSharesRows;
     if constexpr (!kHoldsBoth) multiply_rows(d_scores, pipe.own_valuewide(), pipe.valuewide[stage], place);
-    if constexpr (kValuesGoEarly) accumulate(gradients.valuewide, packed, valuewide);
+    if constexpr (kValuesGoEarly) accumulate(gradients.valuewide, packed, streamed.valuewide);
     if constexpr (kValuesGoLate) swap_out(shared.swaps[stage][1], packed, place);
-    reach(Handover::kAfterValues);
+    hand_over_if(Handover::kAfterValues, place);
     // After this, the other warpgroup has also finished with the swap tile that this one is about to write.
     if (!kSharesRows && owes) pipe.swapped[previous.stage].wait(previous.phase);
 
     wgmma_wait<kValuesGoEarly>(d_scores);
-    for_each_pair<1>(note, place, [&](int i, float2 delta) {
-      const float2 weights =
-          kHoldsBoth ? float2{scores[i], scores[i + 1]} : unpack<Element>(packed[i / 8].word[i / 2 % 4]);
-      d_scores[i] = weights.x * (d_scores[i] - delta.x);
-      d_scores[i + 1] = weights.y * (d_scores[i + 1] - delta.y);
-    });
+    find_score_gradients(d_scores, scores, packed, info, place);
     if constexpr (kValuesGoEarly) wgmma_wait(gradients.valuewide);
     if constexpr (!kValuesGoLate) pipe.empty[1][stage].arrive_as_warp();
 #pragma unroll
     for (int step = 0; step < kScoreSteps; ++step) packed[step] = to_fragment<Element>(d_scores + 8 * step);
 
     if constexpr (kSwaps) swap_out(shared.swaps[stage][0], packed, place);
-    if constexpr (!kSharesRows) accumulate(gradients.keywide, packed, keywide);
-    reach(Handover::kAfterKeys);
-    const Swapped swapped = {stage, phase, warp_uniform(note.first_row), warp_uniform(note.head)};
+    if constexpr (!kSharesRows) accumulate(gradients.keywide, packed, streamed.keywide);
+    hand_over_if(Handover::kAfterKeys, place);
+    const Swapped swapped = {stage, phase, warp_uniform(info.first_row), warp_uniform(info.head)};
     if constexpr (kSwaps) {
       fence_async_proxy();
       pipe.swapped[stage].arrive_as_warp();
     }
-    if constexpr (kSharesRows) {
-      pipe.swapped[stage].wait(phase);
-      part.slab = place.warpgroup;
-      if constexpr (kAddsToQueries) part.start(shared.swaps[stage][0], pipe.own_keywide());
-      accumulate(gradients.keywide, summed_over_columns(shared.swaps[stage][0].at()), keywide);
-      if constexpr (kValuesGoLate) {
-        accumulate(gradients.valuewide, summed_over_columns(shared.swaps[stage][1].at()), valuewide);
-        if constexpr (kAddsToQueries) finish_part<2>(part, problem, shared, work, place, swapped);
-        wgmma_wait(gradients.valuewide);
-        pipe.empty[1][stage].arrive_as_warp();
-      }
-    }
+    if constexpr (kSharesRows)
+      accumulate_swapped(gradients, part, streamed, problem, shared, work, place, swapped);
     wgmma_wait(gradients.keywide);
     pipe.empty[0][stage].arrive_as_warp();
     return swapped;
+  }
+
+  static __device__ void hand_over_if(Handover point, const Place& place) {
+    if (point == kHandover) signal_threads(kFirstTurnBarrier + 1 - place.warpgroup, kMathThreads);
+  }
+
+  // Waits for the tile and for this warpgroup's turn. Starts the scores, dP if there is room, and with shared
+  // rows the previous tile's second part of dQ. Returns whether the tile needs a mask.
+  static __device__ bool start_scores(Scores& scores, Scores& d_scores, Part& part, Shared& shared,
+                                      const Place& place, const Swapped& previous) {
+    Pipe& pipe = shared.pipe;
+    const auto [stage, phase] = place.cursor;
+    pipe.full[0][stage].wait(phase);
+    if constexpr (kHandover != Handover::kNever)
+      sync_threads(kFirstTurnBarrier + place.warpgroup, kMathThreads);
+    if constexpr (kAddsToQueries && kSharesRows)
+      part.start(shared.swaps[previous.stage][0], pipe.own_keywide());
+    multiply_rows(scores, pipe.own_keywide(), pipe.keywide[stage], place);
+    const bool needs_mask = pipe.infos[stage].needs_mask;
+    pipe.full[1][stage].wait(phase);
+    if constexpr (kHoldsBoth) multiply_rows(d_scores, pipe.own_valuewide(), pipe.valuewide[stage], place);
+    hand_over_if(Handover::kAfterScores, place);
+    return needs_mask;
+  }
+
+  // Turns scores into P, in place and rounded.
+  static __device__ void find_weights(Scores& scores, Packed& packed, const Problem& problem,
+                                      const typename Pipe::TileInfo& info, const Place& place) {
+    for_each_pair<0>(info, place, [&](int i, float2 log2_sum_exp) {
+      scores[i] = fast_exp2(fmaf(scores[i], problem.scale_log2, -log2_sum_exp.x));
+      scores[i + 1] = fast_exp2(fmaf(scores[i + 1], problem.scale_log2, -log2_sum_exp.y));
+      packed[i / 8].word[i / 2 % 4] = pack<Element>(scores[i], scores[i + 1]);
+    });
+  }
+
+  // Turns dP into dS, with the unrounded P if there were registers to keep it.
+  static __device__ void find_score_gradients(Scores& d_scores, const Scores& exact, const Packed& rounded,
+                                              const typename Pipe::TileInfo& info, const Place& place) {
+    for_each_pair<1>(info, place, [&](int i, float2 delta) {
+      const float2 weights =
+          kHoldsBoth ? float2{exact[i], exact[i + 1]} : unpack<Element>(rounded[i / 8].word[i / 2 % 4]);
+      d_scores[i] = weights.x * (d_scores[i] - delta.x);
+      d_scores[i + 1] = weights.y * (d_scores[i + 1] - delta.y);
+    });
+  }
+
+  // With shared rows: multiplies out both warpgroups' dS and P, and starts on dQ.
+  static __device__ void accumulate_swapped(Gradients& gradients, Part& part, const Streamed& streamed,
+                                            const Problem& problem, Shared& shared, const Work& work,
+                                            const Place& place, const Swapped& tile) {
+    Pipe& pipe = shared.pipe;
+    const auto& swaps = shared.swaps[tile.stage];
+    pipe.swapped[tile.stage].wait(tile.phase);
+    part.slab = place.warpgroup;
+    if constexpr (kAddsToQueries) part.start(swaps[0], pipe.own_keywide());
+    accumulate(gradients.keywide, summed_over_columns(swaps[0].at()), streamed.keywide);
+    if constexpr (kValuesGoLate) {
+      accumulate(gradients.valuewide, summed_over_columns(swaps[1].at()), streamed.valuewide);
+      if constexpr (kAddsToQueries) finish_part<2>(part, problem, shared, work, place, tile);
+      wgmma_wait(gradients.valuewide);
+      pipe.empty[1][tile.stage].arrive_as_warp();
+    }
   }
 
   // Starts product = own rows . streamed rows.
@@ -279,12 +321,12 @@ struct Backward {
   // Calls body(i, statistic) for elements i and i + 1. Statistics belong to queries, which may be rows or
   // columns.
   template <int kWhich, class Body>
-  static __device__ void for_each_pair(const typename Pipe::Note& note, const Place& place, Body body) {
+  static __device__ void for_each_pair(const typename Pipe::TileInfo& info, const Place& place, Body body) {
 #pragma unroll
     for (int i = 0; i < kScoreColumns / 2; i += 4) {
       if constexpr (kOwnsKeys) {
         const float2 pair = reinterpret_cast<const float2&>(
-            note.statistics[kWhich][place.first_column + column_of(i) + lane_column()]);
+            info.statistics[kWhich][place.first_column + column_of(i) + lane_column()]);
         body(i, pair);
         body(i + 2, pair);
       } else {
@@ -323,21 +365,21 @@ struct Backward {
 };
 
 template <Pass kPass>
-void launch_backward_pass(const BackwardParams& params, cudaStream_t stream) {
+void launch_backward_pass(const BackwardParams& params, Stream stream) {
   constexpr bool kOwnsQueries = kPass == Pass::kQueries, kAddsToQueries = kPass == Pass::kAll;
   with_pass_shape<true, kOwnsQueries>(params, [&]<class Shape>(Shape) {
     const int streamed_bytes =
         2 * (params.k.width() + params.v.width()) + (kAddsToQueries ? 4 * Shape::kDim : 0);
-    Feed feed = make_feed<Shape>(params, &params.d_out, streamed_bytes);
-    feed.other_statistics[0] = params.log2_sum_exp;
-    feed.other_statistics[1] = params.delta;
+    LoadParams loads = make_load_params<Shape>(params, &params.d_out, streamed_bytes);
+    loads.other_statistics[0] = params.log2_sum_exp;
+    loads.other_statistics[1] = params.delta;
     const Matrix& keywide = kOwnsQueries ? params.dq : params.dk;
-    feed.fills[0] = zero_fill(keywide.nope);
-    feed.fills[1] = zero_fill(keywide.rope);
-    if (!kOwnsQueries) feed.fills[2] = zero_fill(params.dv.nope);
+    loads.fills[0] = zero_fill(keywide.nope);
+    loads.fills[1] = zero_fill(keywide.rope);
+    if (!kOwnsQueries) loads.fills[2] = zero_fill(params.dv.nope);
     launch_pass<Backward<Shape, kAddsToQueries>>(
         {params.softmax_scale, params.softmax_scale * kLog2E, params.log2_sum_exp, params.delta, keywide,
-         params.dv, QuerySums(params), feed},
+         params.dv, QuerySums(params), loads},
         stream);
   });
 }

@@ -2,7 +2,7 @@
 
 namespace jax_mla::prefill {
 
-template void launch_backward_pass<Pass::kKeys>(const BackwardParams&, cudaStream_t);
-template void launch_backward_pass<Pass::kQueries>(const BackwardParams&, cudaStream_t);
+template void launch_backward_pass<Pass::kKeys>(const BackwardParams&, Stream);
+template void launch_backward_pass<Pass::kQueries>(const BackwardParams&, Stream);
 
 }  // namespace jax_mla::prefill

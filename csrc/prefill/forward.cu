@@ -17,7 +17,10 @@ struct Forward {
   static constexpr int kSlabs = Shape::kDim / kSlabColumns;
   // Queries in registers spare shared memory, and if all are there, the next ones can load early.
   static constexpr int kRegisterSlabs = Shape::kDimV > 128 ? 2 : kSlabs;
-  static constexpr int kFirstTurnBarrier = 1;
+
+  enum NamedBarrier {
+    kFirstTurnBarrier = 1,  // One for each warpgroup: the tensor cores are its.
+  };
 
   using Queries = Fragment[kRegisterSlabs][4];
   using Scores = float[kKeys / 2];
@@ -30,7 +33,7 @@ struct Forward {
     Matrix out;
     float* lse;
     float* max_logits;
-    Feed feed;
+    LoadParams loads;
   };
 
   struct Shared {
@@ -59,8 +62,8 @@ struct Forward {
       const bool has_keys = tiles_left > 0;
       if (has_keys) pipe.full[0][keys.stage].wait(keys.phase);
       if (has_values) pipe.full[1][values.stage].wait(values.phase);
-      const auto& note = pipe.notes[keys.stage];
-      const bool needs_mask = has_keys && note.needs_mask;
+      const auto& info = pipe.infos[keys.stage];
+      const bool needs_mask = has_keys && info.needs_mask;
 
       Scores scores;
       const auto resident_queries = summed_over_columns(pipe.own_keywide().at(64 * warpgroup));
@@ -85,7 +88,7 @@ struct Forward {
         values.advance();
       }
       if (needs_mask) [[unlikely]] {
-        mask_scores(scores, problem.feed.schedule, pipe.work(item), 16 * warp, note.first_row, note.tags);
+        mask_scores(scores, problem.loads.schedule, pipe.work(item), 16 * warp, info.first_row, info.tags);
         pipe.empty[0][keys.stage].arrive_as_warp();
       }
       keys.advance();
@@ -152,7 +155,7 @@ struct Forward {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowTotal total = softmax.total(half);
-      rows[half] = work.row_index(16 * warp + 8 * half + lane_row(), problem.feed.own_heads);
+      rows[half] = work.row_index(16 * warp + 8 * half + lane_row(), problem.loads.own_heads);
       factors[half] = total.normaliser() * sink_factor(sink, total.log2_sum_exp());
       const bool leads = rows[half] >= 0 && lane_column() == 0;
       if (leads) problem.lse[rows[half]] = total.log2_sum_exp() * kLn2;
@@ -168,14 +171,14 @@ struct Forward {
 
 }  // namespace
 
-void launch_forward(const ForwardParams& params, cudaStream_t stream) {
+void launch_forward(const ForwardParams& params, Stream stream) {
   with_pass_shape<false, true>(params, [&]<class Shape>(Shape) {
-    Feed feed = make_feed<Shape>(params, nullptr, 2 * (params.k.width() + params.v.width()));
-    feed.fills[0] = zero_fill(params.out.nope);
-    feed.fills[1] = {params.lse, feed.own_heads, -INFINITY};
-    if (params.max_logits != nullptr) feed.fills[2] = {params.max_logits, feed.own_heads, -INFINITY};
+    LoadParams loads = make_load_params<Shape>(params, nullptr, 2 * (params.k.width() + params.v.width()));
+    loads.fills[0] = zero_fill(params.out.nope);
+    loads.fills[1] = {params.lse, loads.own_heads, -INFINITY};
+    if (params.max_logits != nullptr) loads.fills[2] = {params.max_logits, loads.own_heads, -INFINITY};
     launch_pass<Forward<Shape>>({params.softmax_scale, params.softmax_scale * kLog2E, params.sink, params.out,
-                                 params.lse, params.max_logits, feed},
+                                 params.lse, params.max_logits, loads},
                                 stream);
   });
 }

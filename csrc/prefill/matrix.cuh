@@ -4,7 +4,7 @@
 #include "common/copy.cuh"
 #include "common/store.cuh"
 #include "common/tensor_map.h"
-#include "prefill/prefill.h"
+#include "prefill/params.h"
 
 namespace jax_mla::prefill {
 
@@ -21,12 +21,12 @@ struct alignas(kAtomBytes) Tile {
   }
 };
 
-// Reads tiles through the copy engine. Rows past the end of a sequence, and columns past the matrix's width,
+// Reads tiles through TMA. Rows past the end of a sequence, and columns past the matrix's width,
 // arrive as zeros, so a neighbouring sequence's NaN cannot leak in.
 //
-// The engine checks only fixed bounds. So the map has a long axis of tokens, and a tile starts as far before
+// TMA checks only fixed bounds. So the map has a long axis of tokens, and a tile starts as far before
 // its end as it has rows. A second axis slides that end to the last row wanted, and a third takes the long
-// axis's length off again by overflowing the address. Moving the base instead would fault, because the engine
+// axis's length off again by overflowing the address. Moving the base instead would fault, because TMA
 // touches it for a box that is wholly out of bounds.
 struct MatrixReader {
   static constexpr int kFar = 1 << 30;
@@ -81,7 +81,7 @@ struct MatrixReader {
 };
 
 // Stores 16 bytes at `column` of a matrix's row, which is token * heads + head, or negative to store nothing.
-__device__ inline void store_chunk(const Matrix& matrix, int row, int column, uint4 bytes) {
+__device__ inline void store_vector(const Matrix& matrix, int row, int column, uint4 bytes) {
   const bool in_rope = column >= matrix.nope.width;
   const int width = in_rope ? matrix.rope.width : matrix.nope.width;
   column -= in_rope ? matrix.nope.width : 0;
@@ -94,8 +94,8 @@ template <class Element, int kFloats>
 __device__ inline void store_tile(const Matrix& matrix, const float (&values)[kFloats],
                                   const float (&factors)[2], const int (&rows)[2], int first_column,
                                   StagingAtom& staging) {
-  store_rows<Element>(values, factors, rows, staging, [&](int row, int slab, int chunk, uint4 bytes) {
-    store_chunk(matrix, row, first_column + slab * kSlabColumns + chunk * 8, bytes);
+  store_rows<Element>(values, factors, rows, staging, [&](int row, int slab, int vector, uint4 bytes) {
+    store_vector(matrix, row, first_column + slab * kSlabColumns + vector * 8, bytes);
   });
 }
 

@@ -5,68 +5,68 @@
 
 #include "common/launch.cuh"
 #include "common/registers.cuh"
-#include "prefill/feeder.cuh"
+#include "prefill/loader.cuh"
 
 namespace jax_mla::prefill {
 
-template <class Core>
+template <class Math>
 __global__ void __launch_bounds__(kThreads, 1)
-    pass_kernel(const __grid_constant__ typename Core::Problem problem) {
-  auto& shared = dynamic_shared<typename Core::Shared>();
+    pass_kernel(const __grid_constant__ typename Math::Problem problem) {
+  auto& shared = dynamic_shared<typename Math::Shared>();
   if (threadIdx.x == 0) {
     shared.pipe.init();
     fence_barrier_init();
   } else if (threadIdx.x == kWarpThreads) {
-    for (const MatrixReader* reader : {problem.feed.own, problem.feed.other, problem.feed.other + 1})
+    for (const MatrixReader* reader : {problem.loads.own, problem.loads.other, problem.loads.other + 1})
       cute::prefetch_tma_descriptor(reader->maps);
   }
   __syncthreads();
   const int warp = warp_index();
   if (warp < kMathWarps) {
     resize_registers<even_registers(kThreads), 240>();
-    Core::run(problem, shared, warp);
+    Math::run(problem, shared, warp);
   } else {
     resize_registers<even_registers(kThreads), 24>();
-    Feeder<typename Core::Shape>(problem.feed, shared.pipe).run(warp - kMathWarps);
+    Loader<typename Math::Shape>(problem.loads, shared.pipe).run(warp - kMathWarps);
   }
 }
 
 // Describes the inputs of a pass. `d_out` is null in the forward one.
 template <class Shape>
-Feed make_feed(const Inputs& inputs, const Matrix* d_out, int streamed_bytes_per_token) {
-  constexpr int kL2Budget = 20 << 20;  // Each half of the L2 keeps its own copy of what all blocks read.
+LoadParams make_load_params(const Inputs& inputs, const Matrix* d_out, int streamed_bytes_per_token) {
   const int heads = inputs.q.nope.heads, kv_heads = inputs.v.nope.heads, group = heads / kv_heads;
   const int tokens = kL2Budget / streamed_bytes_per_token;
-  Feed feed = {.schedule = inputs.schedule,
-               .own_heads = Shape::kOwnsQueries ? heads : kv_heads,
-               .group = group,
-               .section_tokens = Shape::kOwnsQueries ? tokens * std::min(group, 1024) : tokens / group};
+  LoadParams loads = {
+      .schedule = inputs.schedule,
+      .own_heads = Shape::kOwnsQueries ? heads : kv_heads,
+      .group = group,
+      .section_tokens = Shape::kOwnsQueries ? tokens * std::min(group, 1024) : tokens / group};
   const int own_tokens = (Shape::kOwnsQueries ? inputs.q : inputs.k).nope.tokens;
   const int64_t most_padding = int64_t{inputs.schedule.sequence_count} * (Shape::kOwnRows - 1);
-  feed.most_items = (own_tokens + most_padding) / Shape::kOwnRows * feed.own_heads;
+  loads.most_items = (own_tokens + most_padding) / Shape::kOwnRows * loads.own_heads;
+  loads.schedule.claimed_items = &inputs.scratch->claimed_items;
   constexpr bool kOwn = Shape::kOwnsQueries;
-  MatrixReader* const of_queries = kOwn ? feed.own : feed.other;
-  MatrixReader* const of_keys = kOwn ? feed.other : feed.own;
+  MatrixReader* const of_queries = kOwn ? loads.own : loads.other;
+  MatrixReader* const of_keys = kOwn ? loads.other : loads.own;
   constexpr int kQueryRows = kOwn ? Shape::kOwnRows : Shape::kOtherRows;
   constexpr int kKeyRows = kOwn ? Shape::kOtherRows : Shape::kOwnRows;
   of_queries[0] = {inputs.q, kQueryRows};
   if (d_out != nullptr) of_queries[1] = {*d_out, kQueryRows};
   of_keys[0] = {inputs.k, kKeyRows};
   of_keys[1] = {inputs.v, kKeyRows};
-  return feed;
+  return loads;
 }
 
-template <class Core>
-void launch_pass(typename Core::Problem problem, cudaStream_t stream) {
+template <class Math>
+void launch_pass(typename Math::Problem problem, Stream stream) {
   const int blocks = multiprocessor_count();
-  Feed& feed = problem.feed;
-  if (feed.most_items <= blocks) {
-    feed.schedule.claimed_items = nullptr;  // Saves a launch, which a call this small would notice.
+  LoadParams& loads = problem.loads;
+  if (loads.most_items <= blocks) {
+    loads.schedule.claimed_items = nullptr;  // Saves a launch, which a call this small would notice.
   } else {
-    check_cuda(cudaMemsetAsync(feed.schedule.claimed_items, 0, sizeof(int), stream),
-               "resetting the scheduler");
+    stream.fill_bytes(loads.schedule.claimed_items, 0, sizeof(int));
   }
-  launch<typename Core::Shared>(pass_kernel<Core>, {blocks, kThreads, stream}, ordinary(), problem);
+  launch<typename Math::Shared>(pass_kernel<Math>, {blocks, kThreads, stream}, ordinary(), problem);
 }
 
 template <class Element_, int kDim_, int kDimV_, bool kIsBackward_, bool kOwnsQueries_>

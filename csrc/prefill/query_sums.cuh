@@ -26,7 +26,7 @@ struct QuerySums {
   }
 };
 
-// One warp's room for a slab of sums, which the copy engine then adds while the warp goes on.
+// One warp's room for a slab of sums, which TMA then adds while the warp goes on.
 union SumStaging {
   float4 fragments[QuerySums::kSlabFragments];
   StagingAtom atom;

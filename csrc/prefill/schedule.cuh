@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/mask.cuh"
-#include "prefill/prefill.h"
+#include "prefill/heuristics.h"
 
 namespace jax_mla::prefill {
 

@@ -1,0 +1,42 @@
+// The indexer's scores and the exact top-k: what the FFI layer calls.
+#pragma once
+
+#include "cache/cache.h"
+
+namespace jax_mla::indexer {
+
+constexpr int kMaxRowScores = 1 << 22;
+
+struct TopKParams {
+  const float* scores;  // [rows, width]
+  int rows, width, k;
+  const int* starts;  // [rows], or null
+  const int* ends;    // Likewise.
+  int* indices;       // [rows, k]: ascending, then -1
+};
+
+constexpr int kDim = 128, kTileKeys = 64, kMaxHeads = 64;
+
+struct ScoreParams {
+  ElementType element;  // Of q. With e4m3, so are the keys.
+  int tokens, heads;
+  bool shares_keys;      // Whether neighbouring tokens mostly belong to the same request.
+  const void* q;         // [tokens, heads, kDim]
+  const float* weights;  // [tokens, heads]
+  // Each token scores the first ends[token] keys from sources[token]: a row of the table, or a packed key.
+  const int* sources;
+  const int* ends;
+
+  Cache keys;           // 16-bit or kIndexFp8 pages; or packed keys as pages of one, 16-bit or kFp8.
+  const float* scales;  // One for each packed kFp8 key, or null.
+  const int* table;     // [requests, table_width], or null for packed keys
+  int table_width;
+
+  float* scores;  // [tokens, width]. Those past a token's end hold anything.
+  int width;      // A multiple of kTileKeys.
+};
+
+void launch_top_k(const TopKParams& params, Stream stream);
+void launch_scores(const ScoreParams& params, Stream stream);
+
+}  // namespace jax_mla::indexer

@@ -1,7 +1,0 @@
-#include "latent/launch_cores.cuh"
-
-namespace jax_mla::latent {
-
-template void launch_cores<Cores::kAmpere, Kind::kMasked>(const Problem&, cudaStream_t, const Interlude&);
-
-}  // namespace jax_mla::latent
