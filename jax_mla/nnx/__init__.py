@@ -1,14 +1,20 @@
 """A multi-head latent attention layer for Flax NNX. It needs the `nnx` extra."""
 
-from jax_mla.nnx._config import IndexerConfig, MLAConfig, Yarn
-from jax_mla.nnx._layer import LayerCache, MultiHeadLatentAttention
+from jax_mla.nnx._cache import LayerCache
+from jax_mla.nnx._config import IndexerConfig, MLAConfig, QueryScaling
+from jax_mla.nnx._layer import MultiHeadLatentAttention
+from jax_mla.nnx._rope import LongRope, Yarn
+from jax_mla.nnx._sharding import MeshAxes
 from jax_mla.nnx._weights import hugging_face_weights, load_hugging_face_weights
 
 __all__ = [
     "IndexerConfig",
     "LayerCache",
+    "LongRope",
     "MLAConfig",
+    "MeshAxes",
     "MultiHeadLatentAttention",
+    "QueryScaling",
     "Yarn",
     "hugging_face_weights",
     "load_hugging_face_weights",

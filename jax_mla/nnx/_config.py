@@ -1,54 +1,14 @@
-"""A layer's sizes and its rotary embedding."""
+"""A layer's sizes, and what else decides its results."""
 
 import dataclasses
-import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-
-@dataclasses.dataclass(frozen=True)
-class Yarn:
-    """YaRN (Peng et al., 2023): stretches the slow rotations by `factor`. Fields are as in `config.json`."""
-
-    factor: float
-    original_max_position_embeddings: int
-    beta_fast: float = 32
-    beta_slow: float = 1
-    mscale: float = 0
-    mscale_all_dim: float = 0
-    attention_factor: float | None = None
-    truncate: bool = True
-
-    def _gain(self, weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(self.factor, 1))
-
-    @property
-    def logit_gain(self) -> float:
-        return self._gain(self.mscale_all_dim) ** 2
-
-    @property
-    def rotation_gain(self) -> float:
-        if self.attention_factor is not None:
-            return self.attention_factor
-        if self.mscale and self.mscale_all_dim:
-            return self._gain(self.mscale) / self._gain(self.mscale_all_dim)
-        return self._gain(1)
-
-    def stretch(self, pairs: int, theta: float) -> np.ndarray:
-        """The factor on each pair's frequency."""
-        # Where in the pairs the original context holds that many turns.
-        fast, slow = (
-            pairs * math.log(self.original_max_position_embeddings / (2 * math.pi * turns), theta)
-            for turns in (self.beta_fast, self.beta_slow)
-        )
-        if self.truncate:
-            fast, slow = math.floor(fast), math.ceil(slow)
-        fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
-        return np.interp(np.arange(pairs), [fast, max(slow, fast + 1e-3)], [1, 1 / self.factor])
+from jax_mla.nnx._config_file import read_config, rope_parameters
+from jax_mla.nnx._families import SIZE_KEYS, family_of, reuses_indices
+from jax_mla.nnx._rope import LongRope, Rope, Yarn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +17,19 @@ class IndexerConfig:
     dim: int = 128
     topk: int = 2048
     rope_interleaved: bool = False
+    shared: bool = False
+    """The layer has no indexer of its own, and is given the `indices` of an earlier layer."""
+
+
+@dataclasses.dataclass(frozen=True)
+class QueryScaling:
+    """Multiplies a query by `1 + beta * log(1 + position // period)`, as Llama 4 and Mistral 4 do."""
+
+    beta: float
+    period: int
+
+    def at(self, positions: jax.Array) -> jax.Array:
+        return 1 + self.beta * jnp.log1p((positions.clip(0) // self.period).astype(jnp.float32))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,64 +46,73 @@ class MLAConfig:
     value_dim: int = 128
     bias: bool = False
     norm_epsilon: float = 1e-6
-    rope_theta: float = 10000
+    rope_theta: float | None = 10000
+    """None leaves the `rope_dim` columns unrotated."""
     rope_interleaved: bool = True
     """Whether neighbouring columns rotate together, or the two halves."""
     yarn: Yarn | None = None
     indexer: IndexerConfig | None = None
+    long_rope: LongRope | None = None
+    query_scaling: QueryScaling | None = None
+    scaled_latents: bool = False
+    """Multiplies each normalised latent by `sqrt(hidden_size / rank)`."""
+    window: int | None = None
+    """A query sees this many keys, its own included."""
+    sinks: bool = False
+    """Each head learns a logit that takes part in the softmax and has no value."""
 
     def __post_init__(self) -> None:
-        if self.rope_dim % 2:
-            raise ValueError(f"rope_dim is {self.rope_dim}; expected an even number.")
+        if self.yarn and self.long_rope:
+            raise ValueError("Both yarn and long_rope are given; expected at most one.")
+        self.rope()  # It checks its own sizes.
         if self.indexer and (self.q_rank is None or self.indexer.dim < self.rope_dim):
             raise ValueError("An indexer needs a q_rank, and a dim of at least rope_dim.")
+        if self.window is not None and (self.window < 1 or self.indexer):
+            raise ValueError(f"window is {self.window}; expected at least 1, or None with an indexer.")
 
     @classmethod
-    def from_hugging_face(cls, config: Mapping[str, Any]) -> "MLAConfig":
-        """From the contents of a model's `config.json`."""
-        names = {
-            "hidden_size": "hidden_size",
-            "heads": "num_attention_heads",
-            "q_rank": "q_lora_rank",
-            "kv_rank": "kv_lora_rank",
-            "nope_dim": "qk_nope_head_dim",
-            "rope_dim": "qk_rope_head_dim",
-            "value_dim": "v_head_dim",
-        }
-        if missing := [name for name in names.values() if name not in config]:
-            raise ValueError(f"The config has no {', '.join(missing)}; expected that of a model with MLA.")
-        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        kind = rope.get("rope_type", rope.get("type", "default"))
-        if kind not in ("default", "yarn"):
-            raise ValueError(f"The config's rope type is {kind!r}; expected 'default' or 'yarn'.")
-        yarn = {f.name: rope[f.name] for f in dataclasses.fields(Yarn) if rope.get(f.name) is not None}
-        indexer = None
+    def from_hugging_face(cls, config: Any, layer: int | None = None) -> "MLAConfig":
+        """From `config.json`, its folder, its contents, or a `transformers` config.
+
+        `layer`, a layer's number, is needed only for a model whose layers differ.
+        """
+        config = read_config(config)
+        family = family_of(config)
+        config = family.complete(config)
+        fields = {field: config[key] for field, key in SIZE_KEYS.items()}
+        fields["value_dim"] = fields["value_dim"] or fields["hidden_size"] // fields["heads"]
         if config.get("index_topk"):
-            sizes = config["index_n_heads"], config["index_head_dim"], config["index_topk"]
-            indexer = IndexerConfig(*sizes, config.get("indexer_rope_interleave", False))
+            fields["indexer"] = IndexerConfig(
+                config["index_n_heads"],
+                config["index_head_dim"],
+                config["index_topk"],
+                config.get("indexer_rope_interleave", False),
+                shared=family.shares_indices and reuses_indices(config, layer),
+            )
+        parameters = rope_parameters(config)
+        if beta := parameters.get("llama_4_scaling_beta"):
+            fields["query_scaling"] = QueryScaling(beta, parameters["original_max_position_embeddings"])
+        rope = Rope.from_hugging_face(fields["rope_dim"], parameters)
+        if rope.scaling and family.rotates:
+            fields["yarn" if isinstance(rope.scaling, Yarn) else "long_rope"] = rope.scaling
         return cls(
-            **{field: config[name] for field, name in names.items()},
-            bias=config.get("attention_bias", False),
-            rope_theta=rope.get("rope_theta", config.get("rope_theta", 10000)),
-            rope_interleaved=config.get("rope_interleave", True),
-            yarn=Yarn(**yarn) if kind == "yarn" else None,
-            indexer=indexer,
+            **fields,
+            bias=bool(config.get("attention_bias")),
+            rope_theta=rope.theta if family.rotates else None,
+            rope_interleaved=bool(config.get("rope_interleave", True)),
+            scaled_latents=family.scaled_latents,
         )
+
+    def rope(self, interleaved: bool = True) -> Rope | None:
+        if self.rope_theta is None:
+            return None
+        return Rope(self.rope_dim, self.rope_theta, interleaved, self.yarn or self.long_rope)
+
+    def latent_gain(self, rank: int | None) -> float:
+        return (self.hidden_size / rank) ** 0.5 if self.scaled_latents and rank else 1
 
     @property
     def softmax_scale(self) -> float:
-        return (self.nope_dim + self.rope_dim) ** -0.5 * (self.yarn.logit_gain if self.yarn else 1)
-
-    def rotate(self, x: jax.Array, positions: jax.Array, interleaved: bool) -> jax.Array:
-        """Applies RoPE to `x [*positions, ..., rope_dim]`. The result has the pairs' first members first."""
-        pairs = self.rope_dim // 2
-        frequencies = float(self.rope_theta) ** (-np.arange(pairs) / pairs)
-        if self.yarn:
-            frequencies *= self.yarn.stretch(pairs, self.rope_theta)
-        angles = jnp.expand_dims(positions, range(positions.ndim, x.ndim)) * frequencies.astype(np.float32)
-        gain = self.yarn.rotation_gain if self.yarn else 1
-        cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
-        first, second = (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :pairs], x[..., pairs:])
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(
-            x.dtype
-        )
+        """It includes the gain on the queries' latent."""
+        rope_gain = rope.logit_gain if (rope := self.rope()) else 1
+        return (self.nope_dim + self.rope_dim) ** -0.5 * rope_gain * self.latent_gain(self.q_rank)

@@ -6,14 +6,14 @@ import json
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
 from flax import nnx
-from format_oracle import E4M3, FIXTURES
 from jax.sharding import PartitionSpec as P
-from meshes import make_mesh, place
 from safetensors import safe_open
 from safetensors.numpy import save_file
+from support import oracle
+from support.format_oracle import E4M3, FIXTURES
+from support.meshes import make_mesh, place
 
 from jax_mla.nnx import MLAConfig, MultiHeadLatentAttention, hugging_face_weights, load_hugging_face_weights
 

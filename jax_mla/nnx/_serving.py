@@ -1,0 +1,178 @@
+"""A serving step: write the new tokens into the cache, and attend to it."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+import jax_mla
+from jax_mla.nnx._cache import LayerCache
+from jax_mla.nnx._indexer import IndexerInputs
+from jax_mla.nnx._projections import WEIGHT_AXES, Places, Projections
+from jax_mla.nnx._requests import Requests
+from jax_mla.nnx._sharding import Layout
+
+
+class Step(NamedTuple):
+    """The arrays of one call of `decode` or `prefill`."""
+
+    x: jax.Array
+    requests: Requests
+    positions: jax.Array | None
+    indices: jax.Array | None
+    kv_scale: Any
+    tree_mask: jax.Array | None = None
+    shared_prefix_len: Any = None
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return self.x.shape[:-1]
+
+
+class _Appended(NamedTuple):
+    cache: LayerCache
+    q_latent: jax.Array
+    for_indexer: IndexerInputs | None
+    places: Places
+    cache_positions: jax.Array
+
+
+def _on_mesh(layer: Projections, step: Step, layout: Layout) -> tuple[Projections, Step]:
+    """Ragged requests do not divide where their tokens do, so their integers stay whole."""
+    integers = layout.spec("batch") if step.requests.boundaries is None else P()
+    specs = Step(layout.spec("batch"), integers, integers, integers, P(), integers, P())  # type: ignore[arg-type]
+    return layout.reshard(layer, layout.weight_specs(layer, WEIGHT_AXES)), layout.reshard(step, specs)
+
+
+def _rope_positions(step: Step, cache_positions: jax.Array) -> jax.Array:
+    if step.positions is not None:
+        return step.positions
+    if step.tree_mask is None:
+        return cache_positions
+    # A draft stands right after its ancestors. It skips the other branches that the cache holds before it.
+    column = jax.lax.broadcasted_iota(jnp.int32, step.tree_mask.shape, len(step.tokens))
+    skipped = ~step.tree_mask & (column < step.requests.offsets(step.tokens)[..., None])
+    return cache_positions - skipped.sum(axis=-1, dtype=jnp.int32)
+
+
+def _append(layer: Projections, cache: LayerCache, step: Step) -> _Appended:
+    requests, page_size = step.requests, cache.rows.shape[1]
+    cache_positions = requests.positions(step.tokens, page_size)
+    positions = _rope_positions(step, cache_positions)
+    last = requests.for_tokens(requests.largest(positions), step.tokens) if layer.config.long_rope else None
+    places = Places(positions, last)
+    latents, for_indexer = layer.compress(step.x, places)
+    slots = requests.slots(cache_positions, page_size).ravel()
+
+    def write(pages: Any, values: jax.Array, rope: jax.Array | None = None, **options: Any) -> jax.Array:
+        rows, rope = jax.tree.map(lambda part: jax.lax.collapse(part, 0, -1), (values, rope))
+        return jax_mla.concat_and_cache_mla(rows, rope, pages, slots, **options)
+
+    rows = write(cache.rows, latents.kv, latents.k_rope, kv_format=cache.kv_format, scale=step.kv_scale)
+    index_keys = write(cache.index_keys, for_indexer.k) if for_indexer else None
+    return _Appended(type(cache)(rows, index_keys), latents.q, for_indexer, places, cache_positions)
+
+
+def _chosen_keys(layer: Projections, step: Step, new: _Appended) -> jax.Array:
+    if step.indices is not None:
+        return jnp.where(step.indices <= new.cache_positions[..., None], step.indices, -1)
+    assert layer.config.indexer and new.for_indexer and new.cache.index_keys is not None
+    return jax_mla.lightning_indexer(
+        new.for_indexer.q,
+        new.cache.index_keys,
+        new.for_indexer.weights,
+        layer.config.indexer.topk,
+        block_table=step.requests.table,
+        cache_seqlens=step.requests.lengths,
+        cu_seqlens_q=step.requests.boundaries,
+        implementation=layer.implementation,
+    )
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def decode(
+    layer: Projections, cache: LayerCache, given: Step, batch_invariant: bool
+) -> tuple[jax.Array, LayerCache, jax.Array | None]:
+    """Returns the output, the cache, and the keys that a sparse layer chose."""
+    layout = Layout.for_serving(given.x, layer.k_up.kernel[...])
+    layer, step = _on_mesh(layer, given, layout)
+    new, requests, chosen = _append(layer, cache, step), step.requests, None
+    if layer.config.indexer:
+        chosen = _chosen_keys(layer, step, new)
+        # Indices cannot say that a request is wrong, but a negative count of them gives NaN.
+        counts = jnp.where(requests.are_wrong(cache.rows), -1, chosen.shape[-1])
+        keys: Any = {
+            "indices": requests.slots(chosen, cache.rows.shape[1]),
+            "topk_length": counts
+            if requests.boundaries is None
+            else requests.for_tokens(counts, step.tokens),
+        }
+    else:
+        keys = {
+            "causal": True,
+            "window": layer.config.window,
+            "tree_mask": step.tree_mask,
+            "shared_prefix_len": step.shared_prefix_len,
+        }
+    out, _ = jax_mla.flash_mla_with_kvcache(
+        layer.absorbed_queries(new.q_latent, new.places),
+        new.cache.rows,
+        requests.table,
+        requests.lengths,
+        layer.config.kv_rank,
+        softmax_scale=layer.config.softmax_scale,
+        attn_sink=layer.attn_sink,
+        descale_k=step.kv_scale,
+        kv_format=cache.kv_format,
+        enable_batch_invariant=batch_invariant,
+        cu_seqlens_q=requests.boundaries,
+        implementation=layer.implementation,
+        **keys,
+    )
+    return layer.joined(layer.values_of(out), given.x, layout), new.cache, chosen
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def prefill(
+    layer: Projections, cache: LayerCache, given: Step, max_keys: int
+) -> tuple[jax.Array, LayerCache]:
+    config, layout = layer.config, Layout.for_serving(given.x, layer.k_up.kernel[...])
+    # Every query may see every key, so only dividing the heads also divides the expanded keys.
+    if config.heads % layout.shards(layout.heads + layout.batch) == 0:
+        layout = layout._replace(batch=(), heads=layout.heads + layout.batch)
+    layer, step = _on_mesh(layer, given, layout)
+    new, requests = _append(layer, cache, step), step.requests
+    assert requests.boundaries is not None
+
+    starts, keys = None, requests.lengths
+    if config.window:
+        starts = (keys - requests.counts(step.tokens) + 1 - min(config.window, 2**30)).clip(0)
+        keys -= starts
+    # A wrong request takes no room, so that it moves no other's keys.
+    is_wrong = requests.are_wrong(cache.rows, starts) | (keys > max_keys)
+    has_tokens = requests.largest(jnp.zeros(step.tokens, jnp.int32)) == 0
+    key_boundaries = jnp.pad(jnp.where(has_tokens & ~is_wrong, keys, 0).cumsum(), (1, 0))
+    rows = jax_mla.gather_cache(
+        new.cache.rows,
+        requests.table,
+        key_boundaries,
+        max_keys,
+        cache_starts=starts,
+        kv_format=cache.kv_format,
+        scale=step.kv_scale,
+    )
+    out, _ = jax_mla.flash_attn_varlen_func(
+        layer.queries(new.q_latent, new.places),
+        *layer.keys_and_values(*jnp.split(rows.astype(layer.dtype), [config.kv_rank], axis=-1)),
+        requests.boundaries,
+        key_boundaries,
+        softmax_scale=config.softmax_scale,
+        causal=True,
+        attn_sink=layer.attn_sink,
+        window=config.window,
+        implementation=layer.implementation,
+    )
+    y = layer.joined(out, given.x, layout)
+    return jnp.where(requests.for_tokens(is_wrong, step.tokens, False)[:, None], jnp.nan, y), new.cache
