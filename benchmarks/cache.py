@@ -1,7 +1,6 @@
 """Writing, quantising and gathering cache rows."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -10,9 +9,15 @@ import torch
 
 import jax_mla
 from benchmarks import timing
-from benchmarks.case import OURS, Chain, Workload
+from benchmarks.case import OURS, Chain, Subject, Workload
 
 _PAGES, _PAGE_SIZE = 4096, 64
+
+
+def _to_jax(subject: Subject, tensors: Any) -> Any:
+    """The cache functions take no `implementation`. Their portable path is the one that a CPU takes."""
+    arrays = timing.to_jax(tensors)
+    return jax.device_put(arrays, jax.devices("cpu")[0]) if subject.implementation == "xla" else arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,65 +29,80 @@ class CacheOperation:
     def prepare(self) -> Workload:
         dim = 576 if self.kv_format in ("bf16", "fp8", "v32") else 512
         row_bytes = jax_mla.init_kv_cache(1, 1, kv_format=self.kv_format).nbytes
-        return Workload(
-            self.tokens * (2 * dim + row_bytes),
-            0,
-            {OURS: functools.partial(getattr(self, self.operation), dim)},
+
+        def ours(subject: Subject) -> Chain:
+            torch.manual_seed(0)
+            return getattr(self, self.operation)(subject, dim)
+
+        return Workload(self.tokens * (2 * dim + row_bytes), 0, {OURS: ours})
+
+    def _values(self, subject: Subject, dim: int) -> list[Any]:
+        return _to_jax(
+            subject,
+            [
+                (timing.normal(self.tokens // _PAGE_SIZE, _PAGE_SIZE, 1, dim),)
+                for _ in range(subject.calls or 6)
+            ],
         )
 
-    def _values(self, dim: int) -> list[Any]:
-        return timing.to_jax(
-            [(timing.normal(self.tokens // _PAGE_SIZE, _PAGE_SIZE, 1, dim),) for _ in range(6)]
-        )
-
-    def quantize(self, dim: int) -> Chain:
+    def quantize(self, subject: Subject, dim: int) -> Chain:
         return timing.jax_chain(
-            lambda x: (jax_mla.quantize_k_cache(x, self.kv_format).view(jnp.uint8),), self._values(dim)
+            lambda x: (subject.library.quantize_k_cache(x, self.kv_format).view(jnp.uint8),),
+            self._values(subject, dim),
         )
 
-    def gather(self, dim: int) -> Chain:
-        caches = [(jax_mla.quantize_k_cache(x, self.kv_format),) for (x,) in self._values(dim)]
-        table = timing.to_jax(torch.randperm(self.tokens // _PAGE_SIZE, device="cuda").int().reshape(32, -1))
+    def gather(self, subject: Subject, dim: int) -> Chain:
+        table = _to_jax(
+            subject, torch.randperm(self.tokens // _PAGE_SIZE, device="cuda").int().reshape(32, -1)
+        )
+        caches = [(jax_mla.quantize_k_cache(x, self.kv_format),) for (x,) in self._values(subject, dim)]
 
         def call(cache: Any, table: Any, boundaries: Any) -> Any:
-            return (jax_mla.gather_cache(cache, table, boundaries, self.tokens, kv_format=self.kv_format),)
+            return (
+                subject.library.gather_cache(cache, table, boundaries, self.tokens, kv_format=self.kv_format),
+            )
 
         return timing.jax_chain(call, caches, table, jnp.arange(33) * (self.tokens // 32))
 
-    def write(self, dim: int) -> Chain:
-        writes = timing.to_jax(
+    def write(self, subject: Subject, dim: int) -> Chain:
+        writes = _to_jax(
+            subject,
             [
                 (
                     timing.normal(self.tokens, dim - 64),
                     timing.normal(self.tokens, 64),
                     torch.randperm(_PAGES * _PAGE_SIZE, device="cuda")[: self.tokens].int(),
                 )
-                for _ in range(64)
-            ]
+                for _ in range(subject.calls or 64)
+            ],
         )
 
         def chain(cache: Any, writes: Any) -> Any:
             for latent, rope, slots in writes:
-                cache = jax_mla.concat_and_cache_mla(latent, rope, cache, slots, kv_format=self.kv_format)
+                cache = subject.library.concat_and_cache_mla(
+                    latent, rope, cache, slots, kv_format=self.kv_format
+                )
             return cache
 
         state = [jax_mla.init_kv_cache(_PAGES, _PAGE_SIZE, kv_format=self.kv_format)]
+        first = jax.jit(lambda *x: chain(*x).view(jnp.uint8))(state[0], writes[:1])
         compiled = jax.jit(chain, donate_argnums=0).lower(state[0], writes).compile()
 
         def launch() -> Any:
             state[0] = compiled(state[0], writes)
             return state[0]
 
-        return Chain(launch, jax.block_until_ready, len(writes), [])
+        return Chain(launch, jax.block_until_ready, len(writes), [timing.to_torch(first)])
 
 
-MAIN = [
-    CacheOperation(operation, kv_format, tokens)
-    for operation, tokens in (
-        ("write", 128),
-        ("quantize", _PAGES * _PAGE_SIZE),
-        ("gather", _PAGES * _PAGE_SIZE),
-    )
-    for kv_format in ("bf16", "fp8", "v32", "v4", "v41_fp4")
-    if (operation, kv_format) != ("quantize", "bf16")
-]
+def cases(*formats: str) -> list[CacheOperation]:
+    sizes = {"write": 128, "quantize": _PAGES * _PAGE_SIZE, "gather": _PAGES * _PAGE_SIZE}
+    return [
+        CacheOperation(operation, kv_format, tokens)
+        for operation, tokens in sizes.items()
+        for kv_format in formats
+        if (operation, kv_format) != ("quantize", "bf16")
+    ]
+
+
+MAIN = cases("bf16", "v32")

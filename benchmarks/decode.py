@@ -1,16 +1,15 @@
 """Dense paged decode, beside FlashMLA and plain XLA."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-import flash_mla
 import jax
 import jax.numpy as jnp
 import torch
 
-import jax_mla
 from benchmarks import timing
-from benchmarks.case import OURS, PLAIN, XLA, Chain, Workload
+from benchmarks.case import OURS, PLAIN, XLA, Chain, Contenders, Subject, Workload
+from benchmarks.logits import Logits, shape_logits
 
 _PEER_PAGE_SIZE = 64  # The only one that FlashMLA takes.
 _WINDOW_CONTEXT = 131072
@@ -28,16 +27,17 @@ class Decode:
     fp8: bool = False
     """Of both the queries and the cache."""
     planned: bool = True
-    skewed: bool = False
-    """One request has `kv_len`, and the others 1/256 of that."""
-    option: Literal["", "window", "tree", "invariant", "prefix"] = ""
+    lengths: Literal["spread", "equal", "skewed"] = "spread"
+    """Skewed: one request has `kv_len`, and the others 1/256 of that."""
+    logits: Logits = "normal"
+    option: Literal["", "window", "tree", "invariant", "prefix", "sm80"] = ""
     """None changes the result: the window picks `kv_len` keys out of 128K, and the tree is causal."""
     prefix: int = 0
 
-    def lengths(self) -> torch.Tensor:
-        if self.skewed:
+    def draw_lengths(self) -> torch.Tensor:
+        if self.lengths == "skewed":
             return torch.tensor([self.kv_len] + [self.kv_len // 256] * (self.batch - 1)).int()
-        if self.option in ("window", "prefix"):
+        if self.lengths == "equal" or self.option in ("window", "prefix"):
             return torch.full([self.batch], self.kv_len).int()
         # Evenly spread from 0.5 to 1.5 times kv_len, so that the total does not depend on a seed.
         spread = 0.5 + (torch.randperm(self.batch) + 0.5) / self.batch
@@ -45,7 +45,7 @@ class Decode:
 
     def prepare(self) -> Workload:
         torch.manual_seed(0)
-        lengths = self.lengths()
+        lengths = self.draw_lengths()
         keys, rows = int(lengths.sum()), self.q_len * self.heads
         dtype = torch.float8_e4m3fn if self.fp8 else torch.bfloat16
         distinct_keys = keys - (self.batch - 1) * self.prefix
@@ -53,19 +53,22 @@ class Decode:
             distinct_keys + self.batch * rows
         ) * self.dim * dtype.itemsize + 2 * self.batch * rows * self.dim_v
         table, pages = shuffled_table(lengths, self.page_size, self.prefix)
-        layers = [
-            (
-                timing.normal(self.batch, self.q_len, self.heads, self.dim).to(dtype),
-                timing.normal(pages, self.page_size, 1, self.dim).to(dtype),
-            )
-            for _ in range(timing.chain_length(moved))
-        ]
         lengths = lengths.cuda()
+        progress = self._progress(table, lengths, pages)
+
+        def layer() -> tuple[torch.Tensor, torch.Tensor]:
+            q = timing.normal(self.batch, self.q_len, self.heads, self.dim)
+            cache = timing.normal(pages, self.page_size, 1, self.dim)
+            shape_logits(self.logits, q, cache, progress)
+            return q.to(dtype), cache.to(dtype)
+
+        layers = [layer() for _ in range(timing.chain_length(moved))]
         causal = self.q_len > 1
 
-        def ours(option: str = self.option) -> Chain:
+        def ours(subject: Subject, option: str = self.option) -> Chain:
             own_table, own_lengths = timing.to_jax((table, lengths))
             static: dict[str, Any] = {"causal": causal, "enable_batch_invariant": option == "invariant"}
+            static["implementation"] = subject.implementation
             traced: dict[str, Any] = {}
             if option == "window":
                 skipped = _WINDOW_CONTEXT - self.kv_len
@@ -76,26 +79,21 @@ class Decode:
                 traced["tree_mask"] = jnp.tile(jnp.tri(self.q_len, dtype=bool), (self.batch, 1, 1))
             elif option == "prefix":
                 traced["shared_prefix_len"] = jnp.int32(self.prefix)
-            plan = jax_mla.get_mla_metadata(own_lengths if self.planned else None, rows)
 
             def call(q: Any, cache: Any, table: Any, lengths: Any, plan: Any, traced: Any) -> Any:
-                return jax_mla.flash_mla_with_kvcache(
-                    q,
-                    cache,
-                    table,
-                    lengths,
-                    self.dim_v,
-                    plan[0],
-                    plan[1],
-                    **static,
-                    **traced,
-                    implementation="cuda",
+                return subject.library.flash_mla_with_kvcache(
+                    q, cache, table, lengths, self.dim_v, *plan, **static, **traced
                 )
 
-            return timing.jax_chain(call, timing.to_jax(layers), own_table, own_lengths, plan, traced)
+            with timing.sm80_kernels(option == "sm80"):
+                plan = subject.library.get_mla_metadata(own_lengths if self.planned else None, rows)
+                own, shared = timing.to_jax(layers[: subject.calls]), (own_table, own_lengths, plan, traced)
+                return timing.jax_chain(call, own, *shared, implementation=subject.implementation)
 
-        def peer() -> Chain:
-            plan, _ = flash_mla.get_mla_metadata()  # The first call fills it in, outside the timed graph.
+        def peer(_: Subject) -> Chain:
+            import flash_mla  # Only this contender needs it.
+
+            plan = flash_mla.get_mla_metadata()[0]  # The first call fills it in, outside the timed graph.
             options: dict[str, Any] = {"causal": causal, "use_legacy": True}
             if self.fp8:
                 one = torch.ones(1, device="cuda")
@@ -109,17 +107,24 @@ class Decode:
 
             return timing.torch_chain(call, layers)
 
-        def plain() -> Chain:
+        def plain(_: Subject) -> Chain:
             return timing.jax_chain(self.plain_decode, *timing.to_jax((layers[:4], table, lengths)))
 
-        has_peer = self.page_size == _PEER_PAGE_SIZE and self.dim == 576
-        contenders = {
-            OURS: ours,
-            **({PLAIN: lambda: ours("")} if self.option else {}),
-            **({"FlashMLA": peer} if has_peer else {}),
-            **({} if self.fp8 or self.option else {XLA: plain}),
-        }
-        return Workload(moved, 2 * keys * rows * (self.dim + self.dim_v), contenders)
+        contenders: Contenders = {OURS: ours}
+        if self.option:
+            contenders[PLAIN] = lambda subject: ours(subject, "")
+        if self.page_size == _PEER_PAGE_SIZE and self.dim == 576 and self.option != "sm80":
+            contenders["FlashMLA"] = peer
+        extras: Contenders = {XLA: plain} if not self.fp8 and self.option in ("", "sm80") else {}
+        return Workload(moved, 2 * keys * rows * (self.dim + self.dim_v), contenders, extras, self.fp8)
+
+    def _progress(self, table: torch.Tensor, lengths: torch.Tensor, pages: int) -> torch.Tensor:
+        """How far along its request each row of the cache lies, from 0 to 1."""
+        positions = torch.arange(table.shape[1] * self.page_size, device="cuda").reshape(-1, self.page_size)
+        live = positions[:, 0] < lengths[:, None]
+        progress = torch.zeros(pages, self.page_size, device="cuda")
+        progress[table[live].long()] = (positions / lengths[:, None, None])[live]
+        return progress[..., None]
 
     def plain_decode(self, q: jax.Array, cache: jax.Array, table: jax.Array, lengths: jax.Array) -> Any:
         """What one would write in JAX without this library."""
@@ -165,31 +170,22 @@ MAIN = [
 
 FP8 = [dataclasses.replace(MAIN[i], fp8=True) for i in (0, 1, 3, 4, 9, 10, 13)]
 
+LOGITS = [Decode(128, 1, 128, 4096, lengths="equal", logits=logits) for logits in get_args(Logits)]
+
 OPTIONS = [
-    dataclasses.replace(case, **change)
-    for case in (Decode(128, 1, 128, 4096), Decode(128, 1, 16, 4096), Decode(1, 1, 16, 8192))
-    for change in list[dict[str, Any]]([{}, {"page_size": 16}, {"page_size": 1}, {"planned": False}])
+    Decode(128, 1, 128, 4096, page_size=1),
+    Decode(128, 1, 16, 4096, page_size=16),
+    Decode(128, 1, 16, 4096, page_size=1),
+    Decode(1, 1, 16, 8192, planned=False),
 ]
 
-SERVING = [
-    *(Decode(batch, 1, heads, 4096, option="window") for batch, heads in ((128, 128), (128, 16), (1, 16))),
-    *(Decode(*shape, option="tree") for shape in ((32, 4, 16, 8192), (32, 16, 16, 2048), (1, 8, 128, 8192))),
+MASKS = [
     Decode(64, 1, 16, 17408, option="prefix", prefix=16384),
-    Decode(32, 2, 128, 9216, option="prefix", prefix=8192),
+    Decode(128, 1, 128, 4096, option="window"),
+    Decode(1, 1, 16, 4096, option="window"),
+    Decode(32, 4, 16, 8192, option="tree"),
 ]
 
-INVARIANT = [dataclasses.replace(MAIN[i], option="invariant") for i in (0, 2, 3, 4, 16, 8, 9, 10, 11, 12)]
+INVARIANT = [dataclasses.replace(MAIN[i], option="invariant") for i in (0, 4, 9)]
 
-MODELS = [
-    Decode(3, 1, 2, 300),
-    Decode(48, 1, 5, 3000),
-    Decode(24, 3, 8, 20000),
-    Decode(96, 1, 32, 2500),
-    Decode(40, 3, 64, 6000),
-    Decode(4, 32, 128, 10000),
-    Decode(4096, 1, 16, 100),
-    Decode(128, 1, 128, 131072, skewed=True),
-    Decode(96, 1, 64, 5000, dim=512),
-    Decode(96, 1, 32, 5000, dim=320, dim_v=256),
-    Decode(96, 1, 40, 5000, dim=288, dim_v=256),
-]
+SM80 = [dataclasses.replace(MAIN[i], option="sm80") for i in (0, 4, 9)]

@@ -1,18 +1,18 @@
-"""Dense prefill, forward and backward, beside cuDNN through torch and `jax.nn.dot_product_attention`."""
+"""Dense prefill, forward and backward, beside cuDNN and FlashAttention-2 through torch."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import jax_mla
 from benchmarks import timing
-from benchmarks.case import OURS, Chain, Workload
+from benchmarks.case import OURS, Chain, Contenders, Subject, Workload
+from benchmarks.logits import Logits, shape_logits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,16 +27,20 @@ class Prefill:
     deterministic: bool = False
     form: str = "batch"
     """How jax_mla is given the sequences: as a `batch`, through `varlen`, or in one row with `segments`."""
+    logits: Logits = "normal"
+    sm80: bool = False
+    """Runs the kernels for other GPUs, beside FlashAttention-2, which is written for the same ones."""
 
-    def attend(self, q: Any, k: Any, v: Any, layout: jax.Array) -> jax.Array:
-        options: Any = {"causal": self.causal, "deterministic": self.deterministic, "implementation": "cuda"}
+    def attend(self, subject: Subject, q: Any, k: Any, v: Any, layout: jax.Array) -> jax.Array:
+        options: Any = {"causal": self.causal, "deterministic": self.deterministic}
+        options["implementation"] = subject.implementation
         if self.form == "batch":
-            return jax_mla.mla_attention(q, k, v, **options)
+            return subject.library.mla_attention(q, k, v, **options)
         q, k, v = (jax.lax.collapse(x, 0, 2) for x in (q, k, v))
         if self.form == "varlen":
-            out, _ = jax_mla.flash_attn_varlen_func(q, k, v, layout, layout, **options)
+            out, _ = subject.library.flash_attn_varlen_func(q, k, v, layout, layout, **options)
         else:
-            out = jax_mla.mla_attention(q[None], k[None], v[None], segment_ids=layout, **options)
+            out = subject.library.mla_attention(q[None], k[None], v[None], segment_ids=layout, **options)
         return out.reshape(self.batch, self.length, self.heads, self.dim_v)
 
     def attend_padded(self, q: Any, k: Any, v: Any, _: jax.Array) -> jax.Array:
@@ -46,55 +50,79 @@ class Prefill:
             ..., : self.dim_v
         ]
 
+    def _layer(self) -> list[torch.Tensor]:
+        """`q`, `k`, `v` and the output's cotangent."""
+        dims = (self.dim, self.dim, self.dim_v, self.dim_v)
+        q, k, *rest = (timing.normal(self.batch, self.length, self.heads, dim) for dim in dims)
+        shape_logits(self.logits, q, k, torch.linspace(0, 1, self.length, device="cuda")[:, None])
+        return [q, k, *rest]
+
+    def in_jax(
+        self, attend: Callable[..., jax.Array], layers: Any, layout: jax.Array, implementation: str = "cuda"
+    ) -> Chain:
+        chain = functools.partial(timing.jax_chain, implementation=implementation)
+        buffers = timing.to_jax(layers)
+        if not self.backward:
+            return chain(lambda q, k, v, _, layout: (attend(q, k, v, layout),), buffers, layout)
+        forward = timing.jit(
+            lambda q, k, v, layout: jax.vjp(lambda *x: attend(*x, layout), q, k, v)[1], implementation
+        )
+        saved = [(forward(q, k, v, layout), d_out) for q, k, v, d_out in buffers]
+        return chain(lambda pull_back, d_out: pull_back(d_out), saved)
+
+    def in_torch(self, backend: SDPBackend, layers: Any) -> Chain:
+        """The values in `layers` may be padded."""
+
+        def forward(*inputs: Any) -> Any:
+            with sdpa_kernel(backend):
+                heads_first = (x.transpose(1, 2) for x in inputs)
+                out = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=self.causal)
+            return out.transpose(1, 2)
+
+        def backward(out: Any, inputs: Any, d_out: Any) -> Any:
+            dq, dk, dv = torch.autograd.grad(out, inputs, d_out, retain_graph=True)
+            return dq, dk, dv[..., : self.dim_v]
+
+        if not self.backward:
+            return timing.torch_chain(lambda q, k, v, _: (forward(q, k, v)[..., : self.dim_v],), layers)
+        torch.cuda.synchronize()
+        # A backward pass runs on the stream of its forward pass, which must be the one that is captured.
+        with torch.cuda.stream(timing.torch_stream()):
+            leaves = [[x.detach().requires_grad_() for x in layer[:3]] for layer in layers]
+            saved = [(forward(*x), x, layer[3]) for x, layer in zip(leaves, layers, strict=True)]
+        return timing.torch_chain(backward, saved)
+
     def prepare(self) -> Workload:
         torch.manual_seed(0)
         rows = self.batch * self.length * self.heads
         moved = 4 * rows * (self.dim + self.dim_v) * (2 if self.backward else 1)
         columns = 3 * self.dim + 2 * self.dim_v if self.backward else self.dim + self.dim_v
-        layers = [
-            [
-                timing.normal(self.batch, self.length, self.heads, dim)
-                for dim in (self.dim, self.dim, self.dim_v, self.dim_v)
-            ]
-            for _ in range(
-                timing.chain_length(moved, fewest=2 if moved > 5e8 or self.length > 4096 else None)
-            )
-        ]
+        calls = timing.chain_length(moved, fewest=2 if moved > 5e8 or self.length > 4096 else None)
+        layers = [self._layer() for _ in range(calls)]
         layout = jnp.arange(self.batch + 1) * self.length
         if self.form == "segments":
             layout = jnp.arange(self.batch * self.length)[None] // self.length
 
-        def in_jax(attend: Callable[..., jax.Array]) -> Chain:
-            buffers = timing.to_jax(layers)
-            if not self.backward:
-                return timing.jax_chain(
-                    lambda q, k, v, _, layout: (attend(q, k, v, layout),), buffers, layout
-                )
-            forward = jax.jit(lambda q, k, v, layout: jax.vjp(lambda *x: attend(*x, layout), q, k, v)[1])
-            saved = [(forward(q, k, v, layout), d_out) for q, k, v, d_out in buffers]
-            return timing.jax_chain(lambda pull_back, d_out: pull_back(d_out), saved)
+        def ours(subject: Subject) -> Chain:
+            with timing.sm80_kernels(self.sm80):
+                attend = functools.partial(self.attend, subject)
+                return self.in_jax(attend, layers[: subject.calls], layout, subject.implementation)
 
-        def cudnn_forward(q: Any, k: Any, v: Any, _: Any = None) -> Any:
-            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-                heads_first = (x.transpose(1, 2) for x in (q, k, v))
-                out = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=self.causal)
-            return (out.transpose(1, 2),)
+        def flash_attention(_: Subject) -> Chain:
+            """It wants values as wide as keys. They are padded outside the timed calls."""
+            padded = [
+                [q, k, *(torch.nn.functional.pad(x, (0, self.dim - self.dim_v)) for x in narrow)]
+                for q, k, *narrow in layers
+            ]
+            return self.in_torch(SDPBackend.FLASH_ATTENTION, padded)
 
-        def cudnn() -> Chain:
-            if not self.backward:
-                return timing.torch_chain(cudnn_forward, layers)
-            # A backward pass runs on the stream of its forward pass, which must be the one that is captured.
-            with torch.cuda.stream(timing.torch_stream()):
-                leaves = [[x.detach().requires_grad_() for x in layer[:3]] for layer in layers]
-                saved = [(cudnn_forward(*x), x, layer[3]) for x, layer in zip(leaves, layers, strict=True)]
-            return timing.torch_chain(functools.partial(torch.autograd.grad, retain_graph=True), saved)
-
-        contenders = {
-            OURS: lambda: in_jax(self.attend),
-            "cuDNN": cudnn,
-            "jax.nn": lambda: in_jax(self.attend_padded),
-        }
-        return Workload(moved, rows * self.length * columns * (1 if self.causal else 2), contenders)
+        contenders: Contenders = {OURS: ours}
+        if self.sm80:
+            contenders["FlashAttention-2"] = flash_attention
+        else:
+            contenders["cuDNN"] = lambda _: self.in_torch(SDPBackend.CUDNN_ATTENTION, layers)
+        extras: Contenders = {"jax.nn": lambda _: self.in_jax(self.attend_padded, layers, layout)}
+        return Workload(moved, rows * self.length * columns * (1 if self.causal else 2), contenders, extras)
 
 
 FORWARD = [
@@ -107,22 +135,20 @@ FORWARD = [
 ]
 BACKWARD = [dataclasses.replace(case, backward=True) for case in FORWARD]
 
+FORWARD_SM80 = [Prefill(2, 4096, 32, sm80=True), Prefill(2, 8192, 16, dim=128, sm80=True)]
+BACKWARD_SM80 = [dataclasses.replace(case, backward=True) for case in FORWARD_SM80]
+
+LOGITS = [Prefill(2, 4096, 64, logits=logits) for logits in get_args(Logits)]
+
 OPTIONS = [
     *(
-        Prefill(8, 1024, 16, backward=b, form=f)
-        for b in (False, True)
-        for f in ("batch", "varlen", "segments")
+        dataclasses.replace(case, backward=backward)
+        for backward in (False, True)
+        for case in (
+            Prefill(16, 1024, 16, form="varlen"),
+            Prefill(16, 1024, 16, form="segments"),
+            Prefill(2, 8192, 16, dim=128, form="segments"),
+        )
     ),
-    *(dataclasses.replace(BACKWARD[i], deterministic=True) for i in (0, 1, 4, 5)),
-]
-
-MODELS = [
-    dataclasses.replace(case, backward=backward)
-    for backward in (False, True)
-    for case in (
-        Prefill(1, 512, 16),
-        Prefill(3, 3000, 5),
-        Prefill(64, 200, 32, dim=128),
-        Prefill(4, 2000, 40, dim=96, dim_v=64),
-    )
+    *(dataclasses.replace(BACKWARD[i], deterministic=True) for i in (1, 4)),
 ]

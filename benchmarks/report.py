@@ -1,89 +1,80 @@
-"""Tables and charts. `python -m benchmarks.report RESULTS.json` redraws them without a GPU."""
+"""Results as text. This needs neither a GPU nor torch."""
 
-import json
 import statistics
-import sys
-from pathlib import Path
-from typing import Any
-
-from matplotlib.figure import Figure
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from benchmarks.case import OURS
 
-
-def _others(results: dict[str, Any]) -> list[str]:
-    return list(
-        dict.fromkeys(name for case in results["cases"] for name in case["microseconds"] if name != OURS)
-    )
+Result = dict[str, Any]
+"""Of one case, as `Trial.time` returns it."""
 
 
-def _speedup(case: dict[str, Any], other: str) -> float | None:
-    times = case["microseconds"]
-    return times[other] / times[OURS] if other in times else None
+class Limits(NamedTuple):
+    """The best that large copies and products reach on a card, which is less than its data sheet says."""
+
+    terabytes_per_second: float
+    teraflops: float
+    fp8_teraflops: float
+
+    def share(self, result: Result, contender: str = OURS) -> float:
+        """The time that the bytes or the products need, whichever is longer, over the time taken."""
+        teraflops = self.fp8_teraflops if result["fp8"] else self.teraflops
+        floor = max(result["bytes"] / self.terabytes_per_second, result["flops"] / teraflops) / 1e6
+        return floor / result["microseconds"][contender]
 
 
-def table(results: dict[str, Any]) -> str:
-    """A Markdown table, with each other contender's time and how many times ours that is."""
-    others = _others(results)
-    rows = [
-        [
-            "Case",
-            f"{OURS} µs",
-            "GB/s",
-            "TFLOP/s",
-            *(cell for name in others for cell in (f"{name} µs", "Ratio")),
-        ]
+LIMITS = {"NVIDIA H100 80GB HBM3": Limits(3.1, 795, 1510)}
+
+
+def others(results: Sequence[Result]) -> list[str]:
+    """The other contenders, the baseline first."""
+    return list(dict.fromkeys(name for r in results for name in r["microseconds"] if name != OURS))
+
+
+def ratios(results: Sequence[Result], other: str) -> list[float]:
+    times = (result["microseconds"] for result in results)
+    return [own[other] / own[OURS] for own in times if other in own]
+
+
+def line(result: Result) -> str:
+    times = ", ".join(f"{name} {time:.1f} µs" for name, time in result["microseconds"].items())
+    return "; ".join(filter(None, [f"{result['case']}: {times}", *result["problems"]]))
+
+
+def problems(run: dict[str, Any]) -> list[str]:
+    return [
+        f"{suite}  {line(result)}"
+        for suite, results in run["suites"].items()
+        for result in results.values()
+        if result["problems"]
     ]
-    for case in results["cases"]:
-        ours = case["microseconds"][OURS]
+
+
+def markdown(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+    rule = ["---"] * text_columns + ["---:"] * (len(rows[0]) - text_columns)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], rule, *rows[1:]])
+
+
+def table(results: Sequence[Result], limits: Limits, mean: bool) -> str:
+    """With each other contender's time, and how many times ours that is."""
+    names = others(results)
+    rows = [["Case", f"{OURS} µs", "Share of limit", "GB/s", "TFLOP/s"]]
+    rows[0] += [cell for name in names for cell in (f"{name} µs", "Ratio")]
+    for result in results:
+        times = result["microseconds"]
+        ours = times[OURS]
         row = [
-            case["case"],
+            result["case"],
             f"{ours:.1f}",
-            f"{case['bytes'] / ours / 1e3:.0f}",
-            f"{case['flops'] / ours / 1e6:.0f}",
+            f"{limits.share(result):.0%}",
+            f"{result['bytes'] / ours / 1e3:.0f}",
         ]
-        for name in others:
-            ratio = _speedup(case, name)
-            row += [f"{case['microseconds'][name]:.1f}", f"{ratio:.2f}"] if ratio else ["", ""]
+        row.append(f"{result['flops'] / ours / 1e6:.0f}" if result["flops"] else "")
+        for name in names:
+            row += [f"{times[name]:.1f}", f"{times[name] / ours:.2f}"] if name in times else ["", ""]
         rows.append(row)
-    means = [
-        statistics.geometric_mean(filter(None, (_speedup(c, name) for c in results["cases"])))
-        for name in others
-    ]
-    rows.append(["Geometric mean", "", "", "", *(cell for mean in means for cell in ("", f"{mean:.2f}"))])
-
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    lines = (" | ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
-    return f"{results['suite']} on {results['device']}\n\n" + "\n".join(f"| {line} |" for line in lines)
-
-
-def chart(results: dict[str, Any], path: Path) -> None:
-    """Bars of each contender's speed relative to the baseline, which is the first after ours."""
-    cases, others = results["cases"], _others(results)
-    names = [OURS, *others]
-    baseline = others[0] if others else OURS
-    cases = [case for case in cases if baseline in case["microseconds"]]
-    figure = Figure(figsize=(9, 1.2 + 0.14 * len(names) * len(cases)), layout="constrained")
-    axes = figure.subplots()
-    height = 0.8 / len(names)
-    for index, name in enumerate(names):
-        speeds = [c["microseconds"][baseline] / c["microseconds"].get(name, float("inf")) for c in cases]
-        bars = axes.barh([row + index * height for row in range(len(cases))], speeds, height, label=name)
-        if name == OURS:
-            axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
-    axes.set_yticks(
-        [row + 0.4 - height / 2 for row in range(len(cases))], [c["case"] for c in cases], fontsize=8
-    )
-    axes.invert_yaxis()
-    axes.margins(x=0.07, y=0.01)
-    axes.set(xlabel=f"Speed relative to {baseline}", title=f"{results['suite']} on {results['device']}")
-    axes.legend(loc="best")
-    figure.savefig(path, dpi=110)
-
-
-if __name__ == "__main__":
-    source = Path(sys.argv[1])
-    stored = json.loads(source.read_text())
-    print(table(stored))
-    chart(stored, source.with_suffix(".png"))
+    if mean:
+        means = (statistics.geometric_mean(ratios(results, name)) for name in names)
+        rows.append(["Geometric mean", *[""] * 4, *(cell for mean in means for cell in ("", f"{mean:.2f}"))])
+    return markdown(rows)

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-import jax_mla
 from benchmarks import timing
-from benchmarks.case import OURS, PLAIN, Chain, Workload
+from benchmarks.case import OURS, PLAIN, Chain, Subject, Workload
 from benchmarks.decode import shuffled_table
 
 _PAGE_SIZE, _DRAFT_TOKENS, _IDLE_SLOTS = 64, 4, 8
@@ -36,20 +35,20 @@ class Mixed:
             for _ in range(timing.chain_length(moved))
         ]
 
-        def attend(*arrays: Any, **options: Any) -> Any:
-            q, cache, table, lengths = arrays
-            return jax_mla.flash_mla_with_kvcache(
-                q, cache, table, lengths, 512, causal=True, implementation="cuda", **options
+        def attend(subject: Subject, *arrays: Any, **options: Any) -> Any:
+            return subject.library.flash_mla_with_kvcache(
+                *arrays, 512, causal=True, implementation=subject.implementation, **options
             )[0]
 
-        def together() -> Chain:
+        def together(subject: Subject) -> Chain:
             boundaries = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int().cuda()
             return timing.jax_chain(
-                lambda *x: (attend(*x[:4], cu_seqlens_q=x[4]),),
-                *timing.to_jax((layers, table, lengths, boundaries)),
+                lambda *x: (attend(subject, *x[:4], cu_seqlens_q=x[4]),),
+                *timing.to_jax((layers[: subject.calls], table, lengths, boundaries)),
+                implementation=subject.implementation,
             )
 
-        def apart() -> Chain:
+        def apart(subject: Subject) -> Chain:
             def split(q: Any) -> list[Any]:
                 pieces = q.split([batch * q_len for batch, q_len in parts])
                 return [
@@ -59,7 +58,9 @@ class Mixed:
             batches = [batch for batch, _ in parts] + [_IDLE_SLOTS]
             requests = [[x.clone() for x in array.split(batches)] for array in (table, lengths)]
             chain = timing.jax_chain(
-                lambda qs, cache, *x: [attend(q, cache, *own) for q, *own in zip(qs, *x, strict=False)],
+                lambda qs, cache, *x: [
+                    attend(subject, q, cache, *own) for q, *own in zip(qs, *x, strict=False)
+                ],
                 *timing.to_jax(([(split(q), cache) for q, cache in layers], *requests)),
             )
             chain.first_results = [torch.cat([x.flatten(0, 1) for x in chain.first_results])]
@@ -70,9 +71,6 @@ class Mixed:
 
 MIXED = [
     Mixed(128, 4096, decodes=64, drafts=8, chunk=256),
-    Mixed(64, 8192, decodes=96, chunk=64),
     Mixed(16, 4096, decodes=96, drafts=16, chunk=512),
-    Mixed(16, 2048, decodes=8, chunk=128),
-    Mixed(16, 4096, decodes=128),
     Mixed(16, 4096, decodes=8),
 ]

@@ -1,18 +1,18 @@
 """Sparse decode and sparse prefill, beside FlashMLA, which reads the bytes that jax_mla wrote."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
-import flash_mla
 import jax
 import jax.numpy as jnp
 import torch
 
 import jax_mla
 from benchmarks import timing
-from benchmarks.case import OURS, PLAIN, XLA, Chain, Workload
+from benchmarks.case import OURS, PLAIN, XLA, Chain, Contenders, Subject, Workload
 
 _PAGE_SIZE = 64
+_DISTINCT_PAGES = 2048
 _FEWEST_PEER_HEADS = 64  # FlashMLA takes 64 or 128, so it runs fewer heads padded.
 
 
@@ -24,6 +24,15 @@ def prefill_inputs(q_len: int, heads: int, kv_len: int, topk: int, dim: int) -> 
     """The `q`, `kv` and `indices` of one sparse prefill."""
     q, kv = timing.normal(q_len, heads, dim), timing.normal(kv_len, 1, dim)
     return q, kv, distinct_indices(q_len, kv_len, topk)[:, None]
+
+
+def _random_cache(pages: int, dim: int, kv_format: str) -> torch.Tensor:
+    """Its values repeat. That changes no time, and saves gigabytes of unquantised ones."""
+    values = timing.normal(min(pages, _DISTINCT_PAGES), _PAGE_SIZE, 1, dim)
+    distinct = timing.to_torch(jax_mla.quantize_k_cache(timing.to_jax(values), kv_format))
+    cache = distinct.repeat(-(-pages // len(distinct)), 1, 1, 1)[:pages]
+    torch.cuda.synchronize()  # JAX may reuse the memory of `distinct` as soon as it is dropped.
+    return cache
 
 
 def _padded(q: torch.Tensor) -> torch.Tensor:
@@ -52,7 +61,7 @@ class SparseDecode:
     kv_len: int
     topk: int
     kv_format: str = "v32"
-    invariant: bool = False
+    option: Literal["", "invariant", "sm80"] = ""
 
     def prepare(self) -> Workload:
         torch.manual_seed(0)
@@ -62,10 +71,7 @@ class SparseDecode:
         calls = timing.chain_length(moved)
         # Small batches rotate through more requests than they hold, so that the L2 is cold.
         requests = max(self.batch, 64)
-        cache = jax_mla.quantize_k_cache(
-            timing.to_jax(timing.normal(requests * self.kv_len // _PAGE_SIZE, _PAGE_SIZE, 1, dim)),
-            self.kv_format,
-        )
+        cache = _random_cache(requests * self.kv_len // _PAGE_SIZE, dim, self.kv_format)
         layers = []
         for call in range(calls):
             first_slots = (
@@ -79,23 +85,25 @@ class SparseDecode:
                 )
             )
 
-        def ours(invariant: bool = self.invariant) -> Chain:
+        def ours(subject: Subject, option: str = self.option) -> Chain:
+            options = {
+                "enable_batch_invariant": option == "invariant",
+                "implementation": subject.implementation,
+            }
+
             def call(q: Any, indices: Any, cache: Any) -> Any:
-                return jax_mla.flash_mla_with_kvcache(
-                    q,
-                    cache,
-                    None,
-                    None,
-                    512,
-                    indices=indices,
-                    enable_batch_invariant=invariant,
-                    implementation="cuda",
+                return subject.library.flash_mla_with_kvcache(
+                    q, cache, None, None, 512, indices=indices, **options
                 )
 
-            return timing.jax_chain(call, timing.to_jax(layers), cache)
+            with timing.sm80_kernels(option == "sm80"):
+                arrays = timing.to_jax((layers[: subject.calls], cache))
+                return timing.jax_chain(call, *arrays, implementation=subject.implementation)
 
-        def peer() -> Chain:
-            plan, _ = flash_mla.get_mla_metadata()
+        def peer(_: Subject) -> Chain:
+            import flash_mla  # Only this contender needs it.
+
+            plan = flash_mla.get_mla_metadata()[0]
 
             def call(q: Any, indices: Any, cache: Any) -> Any:
                 out, lse = flash_mla.flash_mla_with_kvcache(
@@ -103,20 +111,18 @@ class SparseDecode:
                 )
                 return out[:, :, : self.heads], lse[:, : self.heads]
 
-            return timing.torch_chain(
-                call, [(_padded(q), indices) for q, indices in layers], timing.to_torch(cache)
-            )
+            return timing.torch_chain(call, [(_padded(q), indices) for q, indices in layers], cache)
 
-        def plain() -> Chain:
-            return timing.jax_chain(_plain_decode, timing.to_jax(layers[:6]), cache)
+        def plain(_: Subject) -> Chain:
+            return timing.jax_chain(_plain_decode, *timing.to_jax((layers[:6], cache)))
 
-        contenders = {
-            OURS: ours,
-            **({PLAIN: lambda: ours(False)} if self.invariant else {}),
-            "FlashMLA": peer,
-            **({XLA: plain} if self.kv_format == "v32" and not self.invariant else {}),
-        }
-        return Workload(moved, 2 * tokens * self.heads * self.topk * (dim + 512), contenders)
+        contenders: Contenders = {OURS: ours}
+        if self.option:
+            contenders[PLAIN] = lambda subject: ours(subject, "")
+        if self.option != "sm80":
+            contenders["FlashMLA"] = peer
+        extras: Contenders = {XLA: plain} if self.kv_format == "v32" else {}
+        return Workload(moved, 2 * tokens * self.heads * self.topk * (dim + 512), contenders, extras)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +132,7 @@ class SparsePrefill:
     kv_len: int
     topk: int
     dim: int = 576
+    option: Literal["", "sm80"] = ""
 
     def prepare(self) -> Workload:
         torch.manual_seed(0)
@@ -139,15 +146,19 @@ class SparsePrefill:
         ]
         scale = self.dim**-0.5
 
-        def ours() -> Chain:
-            return timing.jax_chain(
-                lambda q, kv, indices: jax_mla.flash_mla_sparse_fwd(
-                    q, kv, indices, scale, implementation="cuda"
-                ),
-                timing.to_jax(layers),
-            )
+        def ours(subject: Subject, option: str = self.option) -> Chain:
+            def call(*arrays: Any) -> Any:
+                return subject.library.flash_mla_sparse_fwd(
+                    *arrays, scale, implementation=subject.implementation
+                )
 
-        def peer() -> Chain:
+            with timing.sm80_kernels(option == "sm80"):
+                own = timing.to_jax(layers[: subject.calls])
+                return timing.jax_chain(call, own, implementation=subject.implementation)
+
+        def peer(_: Subject) -> Chain:
+            import flash_mla
+
             def call(*arrays: Any) -> Any:
                 return [
                     x[:, : self.heads]
@@ -156,13 +167,16 @@ class SparsePrefill:
 
             return timing.torch_chain(call, [(_padded(q), *rest) for q, *rest in layers])
 
-        def plain() -> Chain:
+        def plain(_: Subject) -> Chain:
             return timing.jax_chain(
                 lambda q, kv, indices: _plain_attention(q, kv[indices[:, 0], 0]), timing.to_jax(layers[:1])
             )
 
-        contenders = {OURS: ours, "FlashMLA": peer, XLA: plain}
-        return Workload(moved, 2 * self.q_len * self.heads * self.topk * (self.dim + 512), contenders)
+        baseline: Contenders = (
+            {PLAIN: lambda subject: ours(subject, "")} if self.option else {"FlashMLA": peer}
+        )
+        flops = 2 * self.q_len * self.heads * self.topk * (self.dim + 512)
+        return Workload(moved, flops, {OURS: ours, **baseline}, {XLA: plain})
 
 
 DECODE = [
@@ -177,7 +191,7 @@ DECODE = [
     SparseDecode(128, 2, 128, 16384, 1152, "v4"),
 ]
 
-INVARIANT = [dataclasses.replace(DECODE[i], invariant=True) for i in (0, 2, 5, 6)]
+INVARIANT = [dataclasses.replace(DECODE[i], option="invariant") for i in (0, 6)]
 
 PREFILL = [
     SparsePrefill(4096, 128, 8192, 2048),
@@ -188,10 +202,8 @@ PREFILL = [
     SparsePrefill(4096, 128, 32768, 1024, dim=512),
 ]
 
-MODELS: list[SparseDecode | SparsePrefill] = [
-    SparseDecode(20, 3, 32, 8192, 2048),
-    SparseDecode(500, 1, 64, 2048, 128, "v4"),
-    SparseDecode(33, 1, 128, 16384, 512, "v4"),
-    SparsePrefill(37, 128, 5000, 2048),
-    SparsePrefill(9000, 64, 9000, 128, dim=512),
+SM80: list[SparseDecode | SparsePrefill] = [
+    dataclasses.replace(DECODE[0], option="sm80"),
+    dataclasses.replace(DECODE[3], option="sm80"),
+    dataclasses.replace(PREFILL[2], option="sm80"),
 ]

@@ -5,12 +5,15 @@ chains are queued back to back. The time of a burst of one chain is subtracted, 
 starting and of waiting. Contenders take turns, since the GPU's clock follows its load.
 """
 
+import contextlib
 import functools
 import math
+import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -44,18 +47,42 @@ def normal(*shape: int) -> torch.Tensor:
     return torch.randn(*shape, dtype=torch.bfloat16, device="cuda")
 
 
-def jax_chain(function: Callable[..., Any], own: Sequence[Any], *shared: Any) -> Chain:
+@contextlib.contextmanager
+def sm80_kernels(forced: bool = True) -> Iterator[None]:
+    """The choice is made while tracing, so no trace may be reused from before or after."""
+    if not forced:
+        yield
+        return
+    jax.clear_caches()
+    try:
+        with mock.patch.dict(os.environ, JAX_MLA_KERNELS="sm80"):
+            yield
+    finally:
+        jax.clear_caches()
+
+
+def jit(function: Callable[..., Any], implementation: str) -> Any:
+    """Tuning the portable path's products would take far longer than timing them."""
+    return jax.jit(
+        function, compiler_options={"xla_gpu_autotune_level": 0} if implementation == "xla" else None
+    )
+
+
+def jax_chain(
+    function: Callable[..., Any], own: Sequence[Any], *shared: Any, implementation: str = "cuda"
+) -> Chain:
     """Chains `function(*buffers, *shared)` over the `buffers` in `own`."""
+    traced_once = jax.jit(function, inline=True)
 
     def chain(own: Sequence[Any], *shared: Any) -> Any:
-        results = [function(*buffers, *shared) for buffers in own]
+        results = [traced_once(*buffers, *shared) for buffers in own]
         if len(own) <= _RETURNED_CALLS:
             return results
         # One element of each keeps every result computed, and in memory of its own.
         first, *rest = jax.lax.optimization_barrier(results)
         return first, jnp.stack([array.ravel()[0].astype(jnp.float32) for array in jax.tree.leaves(rest)])
 
-    compiled = jax.jit(chain).lower(own, *shared).compile()
+    compiled = jit(chain, implementation).lower(own, *shared).compile()
     first = jax.block_until_ready(compiled(own, *shared))[0]
     results = [to_torch(array).clone() for array in first]
     torch.cuda.synchronize()

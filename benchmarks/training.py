@@ -1,7 +1,6 @@
 """Sparse attention's backward pass, the top-k and the indexer, beside XLA."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -10,15 +9,11 @@ import torch
 
 import jax_mla
 from benchmarks import timing
-from benchmarks.case import OURS, XLA, Chain, Workload
+from benchmarks.case import OURS, XLA, Chain, Contenders, Subject, Workload
 from benchmarks.decode import shuffled_table
 from benchmarks.sparse import prefill_inputs
 
 _PAGE_SIZE, _INDEX_DIM = 64, 128
-
-
-def _contenders(chain: Any) -> dict[str, Any]:
-    return {OURS: functools.partial(chain, "cuda"), XLA: functools.partial(chain, "xla")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,43 +39,55 @@ class SparseTraining:
         columns = {"backward": 3 * self.dim + 1024, "indexer_backward": 3 * self.dim}.get(
             self.operation, self.dim
         )
-        chain = functools.partial(getattr(self, self.operation), layers)
-        return Workload(moved, 2 * self.q_len * self.heads * self.topk * columns, _contenders(chain))
 
-    def _pull_back(self, function: Any, layers: Any) -> Chain:
-        forward = jax.jit(lambda q, kv, indices: jax.vjp(lambda *x: function(*x, indices), q, kv))
-        return timing.jax_chain(
-            lambda result, pull_back: pull_back(result), [forward(*layer) for layer in layers]
-        )
+        def ours(subject: Subject) -> Chain:
+            return getattr(self, self.operation)(subject, layers[: subject.calls])
 
-    def backward(self, layers: Any, implementation: Any) -> Chain:
-        def attend(q: Any, kv: Any, indices: Any) -> Any:
-            return jax_mla.flash_mla_sparse_fwd(
-                q, kv, indices, self.dim**-0.5, implementation=implementation
-            )[0]
-
-        return self._pull_back(attend, layers)
-
-    def probabilities(self, layers: Any, implementation: Any) -> Chain:
-        scale = self.dim**-0.5
-        return timing.jax_chain(
-            lambda q, kv, indices, lse: (
-                jax_mla.sparse_attention_probs(q, kv, indices, lse, scale, implementation=implementation),
+        contenders: Contenders = {
+            OURS: ours,
+            XLA: lambda subject: ours(
+                Subject(subject.library, "xla", calls=1 if self.q_len > 1000 else None)
             ),
-            [
-                (q, kv, indices, jax_mla.flash_mla_sparse_fwd(q, kv, indices, scale)[2])
-                for q, kv, indices in layers
-            ],
+        }
+        return Workload(moved, 2 * self.q_len * self.heads * self.topk * columns, contenders)
+
+    def _pull_back(self, function: Any, subject: Subject, layers: Any) -> Chain:
+        forward = timing.jit(
+            lambda q, kv, indices: jax.vjp(lambda *x: function(subject, *x, indices), q, kv),
+            subject.implementation,
+        )
+        saved = [forward(*layer) for layer in layers]
+        return timing.jax_chain(
+            lambda result, pull_back: pull_back(result), saved, implementation=subject.implementation
         )
 
-    def _scores(self, implementation: Any, q: Any, k: Any, indices: Any) -> Any:
-        return jax_mla.indexer_scores(q, k, q[..., 0], indices, implementation=implementation)
+    def _attend(self, subject: Subject, *arrays: Any) -> Any:
+        return subject.library.flash_mla_sparse_fwd(
+            *arrays, self.dim**-0.5, implementation=subject.implementation
+        )
 
-    def indexer_scores(self, layers: Any, implementation: Any) -> Chain:
-        return timing.jax_chain(lambda *x: (self._scores(implementation, *x),), layers)
+    def backward(self, subject: Subject, layers: Any) -> Chain:
+        return self._pull_back(lambda *x: self._attend(*x)[0], subject, layers)
 
-    def indexer_backward(self, layers: Any, implementation: Any) -> Chain:
-        return self._pull_back(functools.partial(self._scores, implementation), layers)
+    def probabilities(self, subject: Subject, layers: Any) -> Chain:
+        how = subject.implementation
+        lse = timing.jit(lambda *x: self._attend(subject, *x)[2], how)
+        return timing.jax_chain(
+            lambda *x: (subject.library.sparse_attention_probs(*x, self.dim**-0.5, implementation=how),),
+            [(*layer, lse(*layer)) for layer in layers],
+            implementation=how,
+        )
+
+    def _scores(self, subject: Subject, q: Any, k: Any, indices: Any) -> Any:
+        return subject.library.indexer_scores(q, k, q[..., 0], indices, implementation=subject.implementation)
+
+    def indexer_scores(self, subject: Subject, layers: Any) -> Chain:
+        return timing.jax_chain(
+            lambda *x: (self._scores(subject, *x),), layers, implementation=subject.implementation
+        )
+
+    def indexer_backward(self, subject: Subject, layers: Any) -> Chain:
+        return self._pull_back(self._scores, subject, layers)
 
 
 def _in_order(chain: Chain) -> Chain:
@@ -108,13 +115,19 @@ class TopK:
                 for _ in range(timing.chain_length(moved, fewest=2))
             ]
         )
-        contenders = {
-            OURS: lambda: timing.jax_chain(
-                lambda x: (jax_mla.top_k_indices(x, self.topk, implementation="cuda"),), layers
-            ),
-            XLA: lambda: _in_order(timing.jax_chain(lambda x: jax.lax.top_k(x, self.topk)[1:], layers[:2])),
-        }
-        return Workload(moved, 0, contenders)
+
+        def ours(subject: Subject) -> Chain:
+            return timing.jax_chain(
+                lambda x: (
+                    subject.library.top_k_indices(x, self.topk, implementation=subject.implementation),
+                ),
+                layers[: subject.calls],
+            )
+
+        def plain(_: Subject) -> Chain:
+            return _in_order(timing.jax_chain(lambda x: jax.lax.top_k(x, self.topk)[1:], layers[:2]))
+
+        return Workload(moved, 0, {OURS: ours, XLA: plain})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,18 +171,22 @@ class Indexer:
             else {"block_table": table, "cache_seqlens": lengths.cuda()}
         )
 
-        def ours() -> Chain:
+        def ours(subject: Subject) -> Chain:
+            how = subject.implementation
+
             def call(q: Any, k: Any, weights: Any, where: Any) -> Any:
-                return (jax_mla.lightning_indexer(q, k, weights, self.topk, **where, implementation="cuda"),)
+                return (
+                    subject.library.lightning_indexer(q, k, weights, self.topk, **where, implementation=how),
+                )
 
-            return timing.jax_chain(call, layers, where)
+            return timing.jax_chain(call, layers[: subject.calls], where, implementation=how)
 
-        def plain() -> Chain:
-            return _in_order(timing.jax_chain(self.plain_indexer, layers[:2], where))
+        def plain(_: Subject) -> Chain:
+            return _in_order(timing.jax_chain(self.plain_indexer, layers[:2], where, implementation="xla"))
 
         pairs = queries * (self.kv_len - (self.q_len - 1) // 2)
-        contenders = {OURS: ours, **({} if is_prefill else {XLA: plain})}
-        return Workload(moved, 2 * pairs * self.heads * _INDEX_DIM, contenders)
+        contenders: Contenders = {OURS: ours} if is_prefill else {OURS: ours, XLA: plain}
+        return Workload(moved, 2 * pairs * self.heads * _INDEX_DIM, contenders, fp8=self.fp8_q)
 
     def plain_indexer(self, q: jax.Array, cache: jax.Array, weights: jax.Array, where: Any) -> Any:
         """What one would write in JAX without this library."""
@@ -191,7 +208,6 @@ class Indexer:
 SPARSE = [
     SparseTraining("backward", 4096, 128, 8192, 2048),
     SparseTraining("backward", 4096, 64, 32768, 2048),
-    SparseTraining("backward", 3000, 16, 3000, 512, dim=512),
     SparseTraining("probabilities", 4096, 128, 8192, 2048),
     SparseTraining("indexer_scores", 4096, 64, 8192, 2048, dim=128),
     SparseTraining("indexer_backward", 4096, 64, 8192, 2048, dim=128),
@@ -201,16 +217,11 @@ TOP_K = [
     TopK(64, 131072, 2048),
     TopK(4096, 32768, 2048),
     TopK(64, 131072, 2048, crowded=True),
-    TopK(1, 2**21, 2048),
-    TopK(2, 8000, 2048),
-    TopK(20000, 3000, 512),
 ]
 
 INDEXER = [
     Indexer(64, 1, 64, 32768, 2048),
     Indexer(1, 4096, 64, 32768, 2048),
     Indexer(64, 1, 64, 32768, 2048, fp8_q=False),
-    Indexer(1, 4096, 64, 32768, 2048, fp8_q=False),
     Indexer(1, 1, 64, 131072, 2048),
-    Indexer(24, 3, 32, 12800, 2048),
 ]
