@@ -1,29 +1,32 @@
 """Multi-head latent attention for JAX."""
 
-from jax_mla._cache import (
+from jax_mla._cache.api import (
     concat_and_cache_mla,
+    copy_cache_rows,
     dequantize_k_cache,
     gather_cache,
     init_kv_cache,
+    logical_to_slots,
     quantize_k_cache,
 )
-from jax_mla._decode import flash_mla_with_kvcache
-from jax_mla._indexer import lightning_indexer, top_k_indices
-from jax_mla._merge import merge_attn_states
-from jax_mla._plan import get_mla_decoding_metadata, get_mla_metadata
-from jax_mla._prefill import (
+from jax_mla._core.extension import register_kernels
+from jax_mla._core.merge import merge_attn_states
+from jax_mla._decode.api import flash_mla_with_kvcache
+from jax_mla._decode.plan import get_mla_decoding_metadata, get_mla_metadata
+from jax_mla._indexer.api import lightning_indexer, top_k_indices
+from jax_mla._prefill.api import (
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
     mla_attention,
 )
-from jax_mla._slots import logical_to_slots
-from jax_mla._sparse import flash_mla_sparse_fwd, indexer_scores, sparse_attention_probs
+from jax_mla._sparse.api import flash_mla_sparse_fwd, indexer_scores, sparse_attention_probs
 from jax_mla._version import __version__
 
 __all__ = [
     "__version__",
     "concat_and_cache_mla",
+    "copy_cache_rows",
     "dequantize_k_cache",
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
@@ -40,6 +43,7 @@ __all__ = [
     "merge_attn_states",
     "mla_attention",
     "quantize_k_cache",
+    "register_kernels",
     "sparse_attention_probs",
     "top_k_indices",
 ]

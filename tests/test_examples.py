@@ -9,7 +9,7 @@ import pytest
 import serve
 import train_and_generate
 
-from jax_mla._cuda import extension
+from jax_mla._core import extension
 
 # In bf16 the two ways may break a near tie differently.
 LOGIT_ROUNDING = 0 if jax.default_backend() == "cpu" else 0.1

@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 from support import format_oracle, oracle
 from support.decode_cases import assert_same_bits
-from support.format_oracle import ALL_DIMS, BF16, E4M3, quantise, sample_values
+from support.format_oracle import ALL_DIMS, BF16, DIMS, E4M3, quantise, sample_values
 from support.meshes import MESH_KINDS, make_mesh, place
 
 import jax_mla
@@ -33,7 +33,10 @@ def assert_same_values(actual, expected):
 def test_stored_caches_still_open(any_device, kv_format):
     stored = np.load(format_oracle.FIXTURES / f"{kv_format}.npz")
     assert_same_values(jax_mla.dequantize_k_cache(stored["cache"], kv_format), stored["held"].view(BF16))
-    assert_same_bits([jax_mla.quantize_k_cache(stored["values"].view(BF16), kv_format)], [stored["cache"]])
+    if kv_format != "v41_fp4":  # This fixture's scales are rounded up, as some writers have them.
+        assert_same_bits(
+            [jax_mla.quantize_k_cache(stored["values"].view(BF16), kv_format)], [stored["cache"]]
+        )
 
 
 @each_format
@@ -62,14 +65,68 @@ def test_fp8_scale(any_device):
 
 
 @each_format
-def test_writers_saturate_and_keep_nan(any_device, kv_format):
-    values = np.ones((1, 3, 1, ALL_DIMS[kv_format]), BF16)
-    values[0, :, 0, 0] = 1e38, -np.inf, np.nan
-    held = oracle.f64(jax_mla.dequantize_k_cache(jax_mla.quantize_k_cache(values, kv_format), kv_format))[
-        0, :, 0
-    ]
-    assert np.isfinite(held[:2]).all() and held[0, 0] >= 448 and held[1, 0] < 0
-    assert np.isnan(held[2, 0]) and np.isfinite(held[2, 16 if kv_format == "v41_fp4" else 1 :]).all()
+def test_writers_saturate_and_show_infinities(any_device, kv_format):
+    values = np.ones((1, 4, 1, ALL_DIMS[kv_format]), BF16)
+    values[0, :, 0, 0] = 1e38, np.inf, -np.inf, np.nan
+    empty = jax_mla.init_kv_cache(1, 4, kv_format=kv_format)
+    written = jax_mla.concat_and_cache_mla(values[0], None, empty, np.arange(4), kv_format=kv_format)
+    for cache in (written, jax_mla.quantize_k_cache(values, kv_format)):
+        held = oracle.f64(jax_mla.dequantize_k_cache(cache, kv_format))[0, :, 0]
+        assert np.isfinite(held[0]).all() and held[0, 0] >= 448
+        assert np.isnan(held[1:, 0]).all()
+        np.testing.assert_allclose(held[1:, 16 if kv_format == "v41_fp4" else 1 :], 1, rtol=1 / 16)
+
+
+def test_an_fp8_scale_cannot_make_a_finite_value_nan(any_device):
+    cache = jax_mla.quantize_k_cache(np.full((1, 1, 1, 16), 1e38, BF16), "fp8", scale=1e-3)
+    assert (oracle.f64(cache) == 448).all()
+
+
+@pytest.mark.parametrize("kv_format", ["v32", "v4"])
+def test_a_bf16_tail_keeps_infinities(any_device, kv_format):
+    values = np.ones((1, 1, 1, ALL_DIMS[kv_format]), BF16)
+    values[..., -2:] = np.inf, -np.inf
+    assert_same_values(jax_mla.dequantize_k_cache(jax_mla.quantize_k_cache(values, kv_format)), values)
+
+
+def test_fp4_scales_round_to_nearest(any_device):
+    """The largest value of a group is each positive bf16 in turn, which includes every tie."""
+    values = np.zeros((0x7F80, 16), BF16)
+    values[:, 3] = np.arange(0x7F80, dtype=np.uint16).view(BF16)
+    values = values.reshape(-1, 4, 1, 512)
+    assert_same_bits([jax_mla.quantize_k_cache(values, "v41_fp4")], [quantise(values, "v41_fp4")[0]])
+
+
+@pytest.mark.parametrize("kv_format", DIMS)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_largest_fp16_values_stay_finite(implementation, kv_format, sparse):
+    """Each request has one key, so its output is that row."""
+    dim, scale = ALL_DIMS[kv_format], 256.0 if kv_format == "fp8" else None
+    values = np.ones((4, 1, 1, dim), np.float16)
+    values[:, 0, 0, 0] = values[:, 0, 0, -1] = 63488, 65504, -63488, -65504
+    cache = jax_mla.quantize_k_cache(values, kv_format, scale=scale)
+    out, lse = jax_mla.flash_mla_with_kvcache(
+        np.zeros((4, 1, 2, dim), np.float16),
+        cache,
+        None,
+        np.ones(4, int),
+        512,
+        indices=np.arange(4)[:, None, None] if sparse else None,
+        descale_k=scale,
+        kv_format=kv_format,
+        implementation=implementation,
+    )
+    held = oracle.f64(quantise(values, kv_format, scale or 1)[1])[..., :512].clip(-65504, 65504)
+    np.testing.assert_array_equal(oracle.f64(out), np.broadcast_to(held, out.shape))
+    np.testing.assert_allclose(lse, 0, atol=1e-6)
+
+
+def test_an_infinity_in_a_tail_gives_an_fp16_query_nan(implementation):
+    values = np.ones((2, 1, 1, 576), BF16)
+    values[0, 0, 0, -1] = -np.inf
+    cache, q = quantise(values, "v32")[0], np.ones((2, 1, 2, 576), np.float16)
+    out, _ = jax_mla.flash_mla_with_kvcache(q, cache, None, [1, 1], 512, implementation=implementation)
+    assert np.isnan(out[0]).all() and (np.asarray(out[1]) == 1).all()
 
 
 @pytest.mark.memcheck

@@ -13,11 +13,12 @@ from support.decode_cases import JUNK_PAGE, assert_same_bits, make_case, normal,
 from support.meshes import MESH_KINDS, largest_transfer, make_mesh, place, run_and_list_collectives
 
 import jax_mla
-from jax_mla._formats import FORMATS
-from jax_mla._latent_op import decode_on_shard
-from jax_mla._masks import MaskRule
-from jax_mla._page_shards import PageShard
-from jax_mla._settings import DecodeSettings
+from jax_mla._cache.formats import FORMATS
+from jax_mla._cache.shards import PageShard
+from jax_mla._core.masks import MaskRule
+from jax_mla._decode.call import DecodeSettings, DenseOperands
+from jax_mla._decode.op import decode_on_shard
+from jax_mla._decode.shards import own_keys
 
 TREE = np.random.default_rng(0).random((4, 5, 5)) < 0.5
 MASKS = {
@@ -193,8 +194,10 @@ def test_each_shard_of_the_pages_in_turn(implementation, heads):
 
     @jax.jit
     def on_shard(operands, index):
-        return decode_on_shard(PageShard(index, 4).own_keys(operands, rule), settings, implementation)
+        return decode_on_shard(own_keys(operands, PageShard(index, 4), rule), settings, implementation)
 
-    parts = [on_shard(whole | {"cache": cache}, i) for i, cache in enumerate(np.split(case.cache, 4))]
+    parts = [
+        on_shard(DenseOperands(**whole, cache=cache), i) for i, cache in enumerate(np.split(case.cache, 4))
+    ]
     out, lse = jax_mla.merge_attn_states(*zip(*parts, strict=True), lse_heads_first=True)
     case.assert_matches((out, jnp.where(lse == -np.inf, np.inf, lse)), **masks)

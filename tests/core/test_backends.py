@@ -12,8 +12,7 @@ import pytest
 from support.decode_cases import make_case
 
 import jax_mla
-from jax_mla import _backend
-from jax_mla._cuda import extension
+from jax_mla._core import backend, extension
 
 
 def lower_decode(platform, implementation=None, batch=4, heads=16, wrap=lambda f: f, leading=(), **options):
@@ -89,7 +88,7 @@ def test_unsupported_calls_raise_or_warn_once(monkeypatch, shape, options, reaso
     with pytest.raises(ValueError, match=reason):
         case.run("cuda", **options)
     monkeypatch.setattr(extension, "nvidia_devices", lambda: [SimpleNamespace(compute_capability="9.0")])
-    _backend._warn_once.cache_clear()
+    backend._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         case.check(None, **options)

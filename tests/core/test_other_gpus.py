@@ -1,5 +1,6 @@
 """The kernels for GPUs other than Hopper, which any GPU can be made to run."""
 
+import re
 import warnings
 
 import jax
@@ -14,8 +15,7 @@ from support.format_oracle import DIMS
 from support.invariance import check_invariance, check_ragged_invariance
 
 import jax_mla
-from jax_mla import _backend
-from jax_mla._cuda import extension
+from jax_mla._core import backend, extension
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_hopper_kernels_are_refused_or_replaced(built_extension, forced, monkeyp
     scores = np.ones((2, 9), np.float32)
     with pytest.raises(ValueError, match=r"needs a Hopper GPU .* JAX_MLA_KERNELS is sm80"):
         jax_mla.top_k_indices(scores, 2, implementation="cuda")
-    _backend._warn_once.cache_clear()
+    backend._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert jax_mla.top_k_indices(scores, 2).tolist() == [[0, 1]] * 2
@@ -115,7 +115,7 @@ def test_hopper_kernels_are_refused_or_replaced(built_extension, forced, monkeyp
         jax_mla.top_k_indices(scores, 2)
 
 
-def test_lowering_needs_only_the_decode_kernel(built_extension, forced):
+def test_lowering_leaves_out_the_planner(built_extension, forced):
     def step(q, cache, table, lengths):
         cache = jax_mla.concat_and_cache_mla(q[:, 0, 0], None, cache, lengths)
         return jax_mla.flash_mla_with_kvcache(
@@ -127,4 +127,5 @@ def test_lowering_needs_only_the_decode_kernel(built_extension, forced):
         case.q, jax_mla.quantize_k_cache(case.cache, "v32"), case.table, case.lengths
     )
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("custom_call @jax_mla_") == text.count("custom_call @jax_mla_decode") == 1
+    assert re.findall(r"custom_call @jax_mla_(\w+)", text).count("decode") == 1
+    assert set(re.findall(r"custom_call @jax_mla_(\w+)", text)) <= {"decode", "write_rows"}

@@ -9,10 +9,10 @@ import pytest
 from support.decode_cases import DecodeCase, assert_same_bits, make_case, normal
 
 import jax_mla
-from jax_mla._cuda import decode
-from jax_mla._formats import FORMATS
-from jax_mla._masks import MaskRule
-from jax_mla._settings import DecodeSettings
+from jax_mla._cache.formats import FORMATS
+from jax_mla._core.masks import MaskRule
+from jax_mla._decode import cuda
+from jax_mla._decode.call import DecodeSettings, DenseOperands
 
 
 @pytest.mark.memcheck
@@ -158,8 +158,8 @@ def test_failed_launch_raises(hopper):
     case.run("cuda")
     # Rows of 577 values cannot be described to the copy engine. The public function refuses them earlier.
     cache = normal(np.random.default_rng(0), (2, 64, 1, 577), jnp.bfloat16)
-    operands = {"q": case.q, "cache": cache, "table": case.table, "lengths": case.lengths}
+    operands = DenseOperands(q=case.q, cache=cache, table=case.table, lengths=case.lengths)
     settings = DecodeSettings(576, 512, 1.0, MaskRule.from_arguments(False, None, None), (FORMATS["bf16"],))
     with pytest.raises(jax.errors.JaxRuntimeError, match="jax_mla: cuTensorMapEncodeTiled failed"):
-        jax.block_until_ready(decode.decode(operands, settings))
+        jax.block_until_ready(cuda.decode(operands, settings))
     case.check("cuda")

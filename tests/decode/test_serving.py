@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -13,6 +14,10 @@ from support.invariance import INVARIANT, check_invariance, check_ragged_invaria
 from support.meshes import MESH_KINDS, make_mesh, place, run_and_list_collectives
 
 import jax_mla
+from jax_mla._core.masks import NO_MASK
+from jax_mla._decode import prefix
+from jax_mla._decode.call import DenseOperands
+from jax_mla._decode.visibility import Visibility
 
 
 def test_same_bits_in_any_batch(implementation):
@@ -96,8 +101,8 @@ def prefix_case(lengths, shared_pages=10, **shape):
 )
 def test_shared_prefix_gives_the_same_result(implementation, options):
     case = prefix_case([0, 400, 161, 230])
-    for prefix in (160, 77, 0, -3):
-        case.check(implementation, shared_prefix_len=prefix, **options)
+    for length in (160, 77, 0, -3):
+        case.check(implementation, shared_prefix_len=length, **options)
 
 
 @settings(max_examples=10)
@@ -128,11 +133,52 @@ def test_vmap_with_a_shared_prefix(implementation):
         dataclasses.replace(case, q=q).assert_matches([result[i] for result in results])
 
 
-def test_shared_prefix_is_read_through_one_table(implementation):
-    case = prefix_case([300, 400, 161])
-    junk = case.table.copy()
-    junk[1:, :10] = JUNK_PAGE
-    case.assert_matches(dataclasses.replace(case, table=junk).run(implementation, shared_prefix_len=160))
+@pytest.mark.parametrize(
+    ("pages", "lengths", "expected"),
+    [(10, [300, 400, 161], 160), (10, [0, 400, 100], 100), (3, [300, 0, 161], 48), (0, [300, 400, 161], 0)],
+)
+def test_a_prefix_goes_as_far_as_it_is_shared(pages, lengths, expected):
+    case = prefix_case(lengths, pages)
+    operands = DenseOperands(q=case.q, cache=case.cache, table=case.table, lengths=case.lengths)
+    find = jax.jit(lambda x: prefix._true_prefix(x, np.array([160], np.int32), Visibility.of(x, NO_MASK)))
+    assert find(operands)[1].tolist() == [expected]
+
+
+def test_a_false_prefix_changes_nothing(implementation):
+    case = prefix_case([300, 400, 161], shared_pages=4)
+    case.check(implementation, shared_prefix_len=160)
+    check_ragged(implementation, case, np.array([0, 1, 4, 6]), causal=True, shared_prefix_len=160)
+    case.table[0, :4] = case.table[0, 4:8]
+    case.check(implementation, shared_prefix_len=160)
+    case.table[0, 0] = JUNK_PAGE
+    case.check(implementation, shared_prefix_len=160)
+
+
+@pytest.mark.parametrize("kind", MESH_KINDS)
+@pytest.mark.parametrize("specs", [(P("data"), P()), (P(), P("model"))], ids=["batch", "pages"])
+def test_a_false_prefix_changes_nothing_on_a_mesh(kind, specs):
+    case = prefix_case([300, 400, 161, 280], shared_pages=4)
+    case.table[2, :4] = case.table[2, 4:8]
+    case.cache = np.concatenate([case.cache, case.cache[: -len(case.cache) % 4]])
+    arrays = place(
+        make_mesh(kind), (case.q, case.cache, case.table, case.lengths), (*specs, specs[0], specs[0])
+    )
+    case.assert_matches(
+        jax.jit(lambda *x: jax_mla.flash_mla_with_kvcache(*x, 256, shared_prefix_len=160))(*arrays)
+    )
+
+
+def test_shared_prefix_and_merging_inside_shard_map():
+    case = prefix_case([0, 400, 161, 230])
+
+    def step(*arrays):
+        results = jax_mla.flash_mla_with_kvcache(*arrays, 256, shared_prefix_len=160)
+        out, lse = jax_mla.merge_attn_states(*zip(results, strict=True), lse_heads_first=True)
+        return out, jnp.where(lse == -np.inf, np.inf, lse)
+
+    specs = (P("data"), P(), P("data"), P("data"))
+    on_shards = jax.shard_map(step, mesh=make_mesh("auto"), in_specs=specs, out_specs=P("data"))
+    case.assert_matches(jax.jit(on_shards)(case.q, case.cache, case.table, case.lengths))
 
 
 def test_wrong_length_beside_a_shared_prefix(implementation):

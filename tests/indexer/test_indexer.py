@@ -126,6 +126,35 @@ def test_sharded_queries_need_no_collective(kind, form):
     assert not collectives
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_ends_narrow_each_querys_keys(implementation, causal):
+    case = integer_case([100, 70], q_len=4, heads=4)
+    ends = np.array([[0, 20, 98, 2**40], [-5, 60, 1, 69]])
+    expected = case.expected(causal, ends=ends)
+    np.testing.assert_array_equal(
+        case.run(implementation, case.paged("index_fp8"), causal=causal, ends=ends), expected
+    )
+    q, weights, ends = map(np.concatenate, (case.q, case.weights, ends))
+    ragged = index(
+        implementation, q, weights, case.packed(E4M3), causal=causal, ends=ends, cu_seqlens_q=[0, 4, 8]
+    )
+    np.testing.assert_array_equal(ragged, np.concatenate(expected))
+    with pytest.raises(ValueError, match=r"ends has shape \(8,\); expected \[batch=2, q_len=4\]"):
+        case.run(implementation, case.paged("index_fp8"), ends=ends)
+
+
+@pytest.mark.parametrize("kind", MESH_KINDS)
+def test_sharded_ends(kind):
+    case, ends = integer_case([100, 70], q_len=4, heads=4), np.array([[0, 20, 98, 999], [-5, 60, 1, 69]])
+    keys = case.paged("index_fp8")
+    arrays = place(make_mesh(kind), (case.q, case.weights, ends), [P("data", "model")] * 3)
+    result, collectives = run_and_list_collectives(
+        lambda q, w, ends: index(None, q, w, keys, ends=ends), *arrays
+    )
+    np.testing.assert_array_equal(result, case.expected(ends=ends))
+    assert not collectives
+
+
 @pytest.mark.parametrize("kind", MESH_KINDS)
 def test_cache_sharded_over_its_pages_is_not_gathered(kind):
     case, mesh = integer_case(q_len=2, heads=1), make_mesh(kind)

@@ -11,8 +11,8 @@ from support.decode_cases import assert_same_bits
 from support.prefill_cases import batched_case, varlen_case
 
 import jax_mla
-from jax_mla import _masks
-from jax_mla._cuda import prefill as cuda_prefill
+from jax_mla._core.masks import MaskRule
+from jax_mla._prefill import cuda, visibility
 
 DIMS = [(192, 128), (128, 128), (256, 256)]
 LENGTHS = [300, 0, 1, 129, 64]
@@ -21,7 +21,7 @@ LENGTHS = [300, 0, 1, 129, 64]
 @pytest.fixture(autouse=True)
 def atomics_at_any_length(monkeypatch):
     """Short sequences would otherwise always take the repeatable passes."""
-    monkeypatch.setattr(cuda_prefill, "_ATOMICS_PAY_FROM", 0)
+    monkeypatch.setattr(cuda, "_ATOMICS_PAY_FROM", 0)
 
 
 def check_both_backward_designs(case, implementation):
@@ -191,10 +191,10 @@ def test_f32_and_odd_dims_on_the_portable_path():
 
 def test_hidden_tiles_are_skipped():
     ids = jnp.repeat(jnp.array([5, 1, 9, 3]), 256)[None]
-    tags = _masks.Tags(ids, jnp.arange(1024)[None])
-    classes = _masks.classify_tiles(tags, tags, _masks.MaskRule.from_arguments(True, None, None), 128, 128)
+    tags = visibility.Tags(ids, jnp.arange(1024)[None])
+    classes = visibility.classify_tiles(tags, tags, MaskRule.from_arguments(True, None, None), 128, 128)
     np.testing.assert_array_equal(
-        classes[0], np.kron(np.eye(4), [[_masks.MASKED, 0], [_masks.UNMASKED, _masks.MASKED]])
+        classes[0], np.kron(np.eye(4), [[visibility.MASKED, 0], [visibility.UNMASKED, visibility.MASKED]])
     )
 
 

@@ -15,9 +15,9 @@ from support.meshes import MESH_KINDS, make_mesh, place, run_and_list_collective
 from support.prefill_cases import batched_case, varlen_case
 
 import jax_mla
-from jax_mla._masks import MaskRule
-from jax_mla._prefill_op import prefill
-from jax_mla._settings import PrefillSettings, View
+from jax_mla._core.masks import MaskRule
+from jax_mla._prefill.call import Columns, PrefillOperands, PrefillSettings
+from jax_mla._prefill.op import prefill
 
 NAMES = ("out", "lse", "dq", "dk", "dv")
 
@@ -266,7 +266,10 @@ def test_each_shard_of_the_queries_in_turn(implementation, form):
     masks = {"causal": True, "window": 200}
     if form == "varlen":
         case = varlen_case([100, 0, 500, 150], [300, 7, 450, 0], tokens=768, **masks)
-        whole = {"cu_q": case.indices["cu_seqlens_qo"][None], "cu_kv": case.indices["cu_seqlens_kv"][None]}
+        whole = {
+            "cu_seqlens_q": case.indices["cu_seqlens_qo"][None],
+            "cu_seqlens_kv": case.indices["cu_seqlens_kv"][None],
+        }
     else:
         case = batched_case(1, 768, segment_ids=[np.arange(768) // 500], **masks)
         whole = dict.fromkeys(("q_segments", "kv_segments"), case.indices["segment_ids"])
@@ -274,16 +277,17 @@ def test_each_shard_of_the_queries_in_turn(implementation, form):
         jnp.asarray(x[None] if form == "varlen" else x)
         for x in (case.q, case.k, case.v, case.d_out, case.d_lse)
     )
-    views = View("q", 0, 192), View("k", 0, 192), View("v", 0, 128)
+    columns = Columns(0, 192), Columns(0, 192), Columns(0, 128)
     rule = MaskRule.from_arguments(True, 200, None)
-    settings = PrefillSettings(*views, 192**-0.5, rule, False, False, form == "segments")
+    settings = PrefillSettings(*columns, 192, 192**-0.5, rule, False, ("lse",), form == "segments")
 
     def on_shard(first):
         own = slice(first, first + 256)
         operands = {name: array[:, own] if name == "q_segments" else array for name, array in whole.items()}
-        operands["q_shard"] = np.array([first, 768], np.int32)
+        operands["query_shard"] = np.array([first, 768], np.int32)
         (out, _), pull_back = jax.vjp(
-            lambda x: prefill(operands | x, settings, implementation), {"q": q[:, own], "k": k, "v": v}
+            lambda x: prefill(PrefillOperands(**operands, **x), settings, implementation),
+            {"q": q[:, own], "k": k, "v": v},
         )
         return {"out": out} | {
             f"d{name}": x for name, x in pull_back((d_out[:, own], d_lse[:, own]))[0].items()

@@ -1,6 +1,6 @@
 """The cache formats in NumPy, written from their documentation. It shares no code with the package.
 
-Running this file writes the fixtures. They stand for stored caches, so they must never change.
+Running this file writes the fixtures that are missing. They stand for stored caches, so they never change.
 """
 
 from pathlib import Path
@@ -21,18 +21,21 @@ def as_bytes(array):
 def quantise(values, kv_format, scale=1.0, power_of_two=True):
     """`values [pages, page_size, 1, dim]` give the cache, and the bf16 values that it holds."""
     values = values.astype(np.float64)
+    codable = np.where(np.isinf(values), np.nan, values)
     if kv_format == "fp8":
-        codes = (values / scale).clip(-448, 448).astype(E4M3)
+        codes = (codable / scale).clip(-448, 448).astype(E4M3)
         return codes, (codes.astype(np.float32) * np.float32(scale)).astype(BF16)
 
     coded, group = {"v4": (448, 64), "v41": (512, 32), "v41_fp4": (512, 16), "index_fp8": (128, 128)}.get(
         kv_format, (512, 128)
     )
-    groups, tail = values[..., :coded].reshape(*values.shape[:3], -1, group), values[..., coded:].astype(BF16)
+    groups, tail = (
+        codable[..., :coded].reshape(*values.shape[:3], -1, group),
+        values[..., coded:].astype(BF16),
+    )
     largest = np.nan_to_num(np.abs(groups)).max(axis=-1, keepdims=True)
     if kv_format == "v41_fp4":
-        ladder = np.arange(1, 0x7F, dtype=np.uint8).view(E4M3).astype(np.float64)
-        scales = ladder[np.searchsorted(ladder, largest / 6).clip(max=len(ladder) - 1)]
+        scales = (largest / 6).clip(2.0**-9, 448).astype(E4M3).astype(np.float64)
         codes = np.nan_to_num(groups / scales).clip(-6, 6).astype(E2M1)
         scales = np.where(np.isnan(groups).any(axis=-1, keepdims=True), np.nan, scales)
     else:
@@ -74,6 +77,8 @@ def sample_values(shape, seed=0):
 
 if __name__ == "__main__":
     for name, dim in ALL_DIMS.items():
+        if (FIXTURES / f"{name}.npz").exists():
+            continue
         values = sample_values((2, 3, 1, dim))
         cache, held = quantise(values, name)
         np.savez_compressed(

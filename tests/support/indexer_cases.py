@@ -20,15 +20,15 @@ class Case:
     keys: list
     """For each request."""
 
-    def expected(self, causal=True, counts=None):
+    def expected(self, causal=True, counts=None, ends=None):
         result = np.full((*self.q.shape[:2], TOPK), -1)
         for request, keys in enumerate(self.keys):
             count = self.q.shape[1] if counts is None else counts[request]
             products = oracle.f64(self.q[request, :count]) @ keys.T
             scores = (self.weights[request, :count, :, None] * products.clip(0)).sum(axis=1)
-            result[request, :count] = oracle.top_k(
-                scores, TOPK, ends=len(keys) - causal * np.arange(count)[::-1]
-            )
+            own_ends = len(keys) - causal * np.arange(count)[::-1]
+            own_ends = own_ends if ends is None else np.minimum(own_ends, ends[request].clip(0))
+            result[request, :count] = oracle.top_k(scores, TOPK, ends=own_ends)
         return result
 
     def paged(self, kv_format, page_size=16, max_len=None):

@@ -1,0 +1,1 @@
+"""The paged cache: its formats, and writing and reading its rows."""

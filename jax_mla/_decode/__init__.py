@@ -1,0 +1,1 @@
+"""Attention over latent rows: decode against a paged cache, dense or sparse."""

@@ -1,0 +1,1 @@
+"""Choosing the keys for sparse attention."""

@@ -1,0 +1,1 @@
+"""Dense prefill: attention with keys and values for each head."""

@@ -1,0 +1,1 @@
+"""Sparse prefill, and the products that train it and its indexer."""
