@@ -66,13 +66,30 @@ __device__ inline uint32_t e4m3_to_fp16(uint32_t codes, bool high = false) {
   return reinterpret_cast<const uint32_t&>(values);
 }
 
+// Saturates, since quantising can round a value that fp16 holds up to one that it does not.
 template <class Element>
 __device__ inline Fragment from_bf16(Fragment values) {
   if constexpr (std::is_same_v<Element, Fp16>) {
 #pragma unroll
-    for (uint32_t& word : values.word) word = pack<Fp16>(unpack<Bf16>(word).x, unpack<Bf16>(word).y);
+    for (uint32_t& word : values.word) {
+      const float2 pair = unpack<Bf16>(word);
+      asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(pair.y), "f"(pair.x));
+    }
   }
   return values;
+}
+
+// The same for a row's bf16 tail, which can hold infinities. Those become NaN instead of saturating.
+template <class Element>
+__device__ inline Fragment from_tail(Fragment values) {
+  if constexpr (std::is_same_v<Element, Fp16>) {
+#pragma unroll
+    for (uint32_t& word : values.word) {
+      auto& pair = reinterpret_cast<__nv_bfloat162&>(word);
+      pair = __hfma2(pair, __float2bfloat162_rn(0.f), pair);
+    }
+  }
+  return from_bf16<Element>(values);
 }
 
 // Trailers leave rows aligned to only their own size.

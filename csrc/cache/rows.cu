@@ -6,7 +6,6 @@ namespace jax_mla {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr float kLargestE4m3 = 448.f;
 
 // The smallest power of two, from 2 ** -13 up, that brings `largest` within 448.
 __device__ uint32_t power_of_two_scale(float largest) {
@@ -28,14 +27,17 @@ __device__ uint32_t to_e2m1(float value, float inverse_scale) {
 
 // All lanes of a warp call this, since neighbours share a scale.
 template <Format kFormat>
-__device__ CodedRun<kFormat> encode(const float (&values)[kRunColumns], float single_scale) {
+__device__ CodedRun<kFormat> encode(const float (&given)[kRunColumns], float single_scale) {
   constexpr RowLayout kLayout = layout_of(kFormat);
+  float values[kRunColumns];
   float largest = 0.f;
   bool has_nan = false;
 #pragma unroll
-  for (const float value : values) {
-    largest = fmaxf(largest, isinf(value) ? 0.f : fabsf(value));
-    has_nan |= isnan(value);
+  for (int i = 0; i < kRunColumns; ++i) {
+    // No code stands for an infinity, and the largest one would hide an overflow. This makes it NaN.
+    values[i] = fmaf(given[i], 0.f, given[i]);
+    largest = fmaxf(largest, fabsf(values[i]));
+    has_nan |= isnan(values[i]);
   }
 #pragma unroll
   for (int lanes = 1; lanes < kLayout.group_columns / kRunColumns; lanes *= 2) {
@@ -45,7 +47,6 @@ __device__ CodedRun<kFormat> encode(const float (&values)[kRunColumns], float si
   CodedRun<kFormat> run = {};
   if constexpr (kLayout.code_bits == 4) {
     run.scale_bits = max(to_e4m3(largest * (1.f / 6), 0.f), 1u);
-    run.scale_bits += 6 * run.scale() < largest && run.scale() < kLargestE4m3;
     const float inverse = __fdividef(1.f, run.scale());
 #pragma unroll
     for (int i = 0; i < kRunColumns; ++i) run.codes[i / 8] |= to_e2m1(values[i], inverse) << i % 8 * 4;

@@ -1,6 +1,10 @@
 // Synchronisation between the warps of a block or a cluster.
 #pragma once
 
+#include <cutlass/arch/barrier.h>
+
+#include <cuda/ptx>
+
 #include "common/warp.cuh"
 
 namespace jax_mla {
@@ -12,9 +16,7 @@ struct Barrier {
 
   __device__ SharedAddress address() const { return shared_address(&state); }
 
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
-  }
+  __device__ void init(uint32_t arrivals) { cuda::ptx::mbarrier_init(&state, arrivals); }
 
   __device__ void arrive_if(bool condition) {
     asm volatile(
@@ -40,7 +42,7 @@ struct Barrier {
 
   // Arrives, and holds the phase open until TMA has delivered `bytes`.
   __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+    cutlass::arch::ClusterTransactionBarrier::arrive_and_expect_tx(&state, bytes);
   }
 
   // Holds the phase open until this thread's cp.async copies have landed. Not an arrival.
@@ -49,17 +51,10 @@ struct Barrier {
   }
 
   // Arrives once this thread's cp.async copies have landed.
-  __device__ void arrive_after_async_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
-  }
+  __device__ void arrive_after_async_copies() { cutlass::arch::cpasync_barrier_arrive_noinc(&state); }
 
   __device__ bool has_completed(int phase) const {
-    int done;
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(done)
-                 : "r"(address()), "r"(phase)
-                 : "memory");
-    return done;
+    return cuda::ptx::mbarrier_test_wait_parity(const_cast<uint64_t*>(&state), phase);
   }
 
   __device__ void wait(int phase) const {
@@ -104,11 +99,14 @@ __device__ inline void signal_threads(int id, int threads) {
 }
 
 // Makes ordinary accesses to shared memory visible to wgmma and TMA.
-__device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void fence_async_proxy() {
+  if constexpr (kCompilesForHopper) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
 
 // Makes initialised barriers visible to TMA and to the rest of the cluster.
 __device__ inline void fence_barrier_init() {
-  if constexpr (kCompilesForHopper) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  if constexpr (kCompilesForHopper)
+    cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
 }
 
 }  // namespace jax_mla

@@ -76,13 +76,6 @@ __device__ inline void store_shared(SharedAddress target, const uint32_t (&words
                : "memory");
 }
 
-// The same place in block `rank` of the cluster.
-__device__ inline SharedAddress twin_address(SharedAddress own, int rank) {
-  SharedAddress twin;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(own), "r"(rank));
-  return twin;
-}
-
 // Stores to another block of the cluster, and counts the bytes on its barrier `landed`.
 __device__ inline void store_to_twin(SharedAddress target, const uint32_t (&words)[4], SharedAddress landed) {
   asm volatile(

@@ -59,6 +59,13 @@ class Call {
     return {attribute<int>("mask_before"), attribute<int>("mask_after"), attribute<int>("mask_chunk")};
   }
 
+  // Whether the call is for Hopper's kernels, and not the sm_80 ones. Throws if this GPU cannot run them.
+  bool takes_hopper() const {
+    const bool hopper = attribute<bool>("hopper");
+    if (hopper) require_hopper();
+    return hopper;
+  }
+
   // For launching, once everything has been read. Throws if an operand or a result has not.
   Stream stream() const;
 

@@ -69,6 +69,12 @@ __device__ inline Fragment to_fragment(const float* values) {
            pack<Element>(values[4], values[5]), pack<Element>(values[6], values[7])}};
 }
 
+template <class Element, int kSteps>
+__device__ inline void to_fragments(Fragment (&rounded)[kSteps], const float (&values)[8 * kSteps]) {
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) rounded[step] = to_fragment<Element>(values + 8 * step);
+}
+
 // In these three, lanes 8m to 8m + 7 give the addresses of the rows of matrix m.
 __device__ inline Fragment load_matrices(SharedAddress row) {
   Fragment f;
@@ -88,6 +94,10 @@ __device__ inline Fragment load_matrices_transposed(SharedAddress row) {
   return f;
 }
 
+__device__ inline void store_shared(SharedAddress target, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(target), "r"(word) : "memory");
+}
+
 __device__ inline void store_matrices(SharedAddress row, const Fragment& f) {
   if constexpr (kCompilesForHopper) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
@@ -97,7 +107,7 @@ __device__ inline void store_matrices(SharedAddress row, const Fragment& f) {
 #pragma unroll
     for (int m = 0; m < 4; ++m) {
       const SharedAddress target = __shfl_sync(kAllLanes, row, 8 * m + lane_row()) + 2 * lane_column();
-      asm volatile("st.shared.b32 [%0], %1;" ::"r"(target), "r"(f.word[m]) : "memory");
+      store_shared(target, f.word[m]);
     }
   }
 }
@@ -105,6 +115,13 @@ __device__ inline void store_matrices(SharedAddress row, const Fragment& f) {
 // The address that this lane gives to read 16 rows by the 16 columns of `step` (0 to 3) of a slab.
 __device__ inline int fragment_offset(int first_row, int step, int group_bytes = kAtomBytes) {
   return swizzled_offset(first_row + lane_index() % 16, 2 * step + lane_index() / 16, group_bytes);
+}
+
+// The same with the matrices in the other order, which makes 16 rows two right operands.
+__device__ inline int right_fragment_offset(int step, int group_bytes = kAtomBytes) {
+  const int lane = lane_index();
+  return swizzled_offset(lane / 16 * kAtomRows + lane % kAtomRows, 2 * step + lane / kAtomRows % 2,
+                         group_bytes);
 }
 
 // sum[16 x 8] += left[16 x 16] * right[16 x 8], where `right` is two words.

@@ -56,13 +56,14 @@ int current_device() {
 
 int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
+bool is_hopper() { return device_attribute(cudaDevAttrComputeCapabilityMajor) == 9; }
+
 void require_hopper() {
-  if (const int major = device_attribute(cudaDevAttrComputeCapabilityMajor); major != 9) {
-    throw std::runtime_error(
-        "this program was lowered for a Hopper GPU, and this one has compute capability " +
-        std::to_string(major) + "." + std::to_string(device_attribute(cudaDevAttrComputeCapabilityMinor)) +
-        ". Export it on this GPU, or with JAX_MLA_KERNELS=sm80.");
-  }
+  if (is_hopper()) return;
+  throw std::runtime_error("this program was lowered for a Hopper GPU, and this one has compute capability " +
+                           std::to_string(device_attribute(cudaDevAttrComputeCapabilityMajor)) + "." +
+                           std::to_string(device_attribute(cudaDevAttrComputeCapabilityMinor)) +
+                           ". Export it on this GPU, or with JAX_MLA_KERNELS=sm80.");
 }
 
 }  // namespace jax_mla

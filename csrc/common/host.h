@@ -34,6 +34,7 @@ struct Stream {
 int current_device();
 int multiprocessor_count();
 
+bool is_hopper();
 // Throws on any other GPU. Only a program that was lowered elsewhere gets that far.
 void require_hopper();
 

@@ -48,6 +48,22 @@ inline cudaLaunchAttribute with_pdl() {
           .val = {.programmaticStreamSerializationAllowed = 1}};
 }
 
+template <class... Arguments>
+void allow_shared_bytes(void (*kernel)(Arguments...), int bytes) {
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+             "reserving shared memory");
+}
+
+// How many blocks of a kernel the device can run at once.
+template <class Shared, class... Arguments>
+int resident_blocks(void (*kernel)(Arguments...), int threads) {
+  allow_shared_bytes(kernel, sizeof(Shared));
+  int blocks;
+  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, sizeof(Shared)),
+             "sizing a grid");
+  return blocks * multiprocessor_count();
+}
+
 struct SharedBytes {
   int now;
   int ever;  // The limit belongs to the kernel, which other threads may be launching too.
@@ -58,10 +74,7 @@ void launch_with_shared(void (*kernel)(Arguments...), const Grid& grid, cudaLaun
                         SharedBytes shared, const Arguments&... arguments) {
   if (grid.stream.is_dry_run)
     return grid.stream.load(reinterpret_cast<const void*>(kernel), grid.blocks, grid.threads, shared.now);
-  if (shared.ever > 0) {
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared.ever),
-               "reserving shared memory");
-  }
+  if (shared.ever > 0) allow_shared_bytes(kernel, shared.ever);
   const cudaLaunchConfig_t config{.gridDim = grid.blocks,
                                   .blockDim = grid.threads,
                                   .dynamicSmemBytes = size_t(shared.now),

@@ -1,6 +1,8 @@
 // Moves registers between the warpgroups of a block.
 #pragma once
 
+#include <cutlass/arch/reg_reconfig.h>
+
 #include "common/barrier.cuh"
 
 namespace jax_mla {
@@ -11,8 +13,8 @@ __device__ constexpr int even_registers(int threads) { return 65536 / threads / 
 // Growing blocks until another warpgroup has shrunk.
 template <int kFrom, int kTo>
 __device__ inline void resize_registers() {
-  if constexpr (kTo > kFrom) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kTo));
-  if constexpr (kTo < kFrom) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kTo));
+  if constexpr (kTo > kFrom) cutlass::arch::warpgroup_reg_alloc<kTo>();
+  if constexpr (kTo < kFrom) cutlass::arch::warpgroup_reg_dealloc<kTo>();
 }
 
 // Gives a warpgroup `kRegisters` for the length of a scope. Every warpgroup of the block opens one, and

@@ -1,6 +1,8 @@
 // Writes accumulators to global memory in whole cache lines.
 #pragma once
 
+#include <cute/arch/copy_sm90_tma.hpp>
+
 #include "common/barrier.cuh"
 #include "common/fragment.cuh"
 
@@ -33,6 +35,10 @@ __device__ inline void add_atomically(float4* target, float4 four) {
                "f"(four.z), "f"(four.w));
 }
 
+__device__ inline void add_atomically(float* target, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(target), "f"(value));
+}
+
 // Called by a warp that has just written `source`. TMA adds it to `target`.
 template <int kCount>
 __device__ inline void add_from_shared(float4* target, const float4 (&source)[kCount]) {
@@ -43,12 +49,12 @@ __device__ inline void add_from_shared(float4* target, const float4 (&source)[kC
                  "r"(shared_address(source)), "n"(sizeof(source))
                  : "memory");
   }
-  asm volatile("cp.async.bulk.commit_group;");
+  cute::tma_store_arrive();
 }
 
 // Waits until this warp may overwrite what it gave to add_from_shared.
 __device__ inline void wait_for_shared_adds() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  cute::tma_store_wait<0>();
   __syncwarp();
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cuda/ptx>
 #include <cute/arch/cluster_sm90.hpp>
 
 namespace jax_mla {
@@ -36,8 +37,7 @@ __device__ inline unsigned thread_index() {
 }
 
 __device__ inline int lane_index() {
-  unsigned lane;
-  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+  const unsigned lane = cuda::ptx::get_sreg_laneid();
   __builtin_assume(lane < kWarpThreads);
   return lane;
 }

@@ -6,9 +6,9 @@ namespace jax_mla::indexer {
 namespace {
 
 void top_k(Call& call) {
-  require_hopper();
   const Array scores = call.operand("scores"), indices = call.result("indices");
-  const TopKParams params = {.scores = scores.floats(),
+  const TopKParams params = {.hopper = call.takes_hopper(),
+                             .scores = scores.floats(),
                              .rows = scores.size(0),
                              .width = scores.size(1),
                              .k = indices.size(1),
@@ -19,7 +19,6 @@ void top_k(Call& call) {
 }
 
 void index_scores(Call& call) {
-  require_hopper();
   const Array q = call.operand("q"), table = call.optional_operand("table"), scores = call.result("scores");
   const ScoreParams params = {.element = q.element(),
                               .tokens = q.size(0),
@@ -35,13 +34,14 @@ void index_scores(Call& call) {
                               .table_width = table.size(-1),
                               .scores = scores.floats(),
                               .width = scores.size(1)};
-  launch_scores(params, call.stream());
+  (call.takes_hopper() ? launch_scores<true> : launch_scores<false>)(params, call.stream());
 }
 
 const Exports kExports([](nb::module_& module) {
   export_handler<top_k>(module, "jax_mla_top_k");
   export_handler<index_scores>(module, "jax_mla_index_scores");
   module.attr("limits")["top_k_max_width"] = kMaxRowScores;
+  module.attr("limits")["top_k_max_width_sm80"] = kMaxRowScoresSm80;
   module.attr("limits")["indexer_dim"] = kDim;
   module.attr("limits")["indexer_max_heads"] = kMaxHeads;
   module.attr("limits")["indexer_tile_keys"] = kTileKeys;

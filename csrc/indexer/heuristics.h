@@ -13,6 +13,10 @@ inline int split_tiles_for(int tiles, int token_groups) {
   return std::clamp<int64_t>(int64_t{tiles} * token_groups / (32 * multiprocessor_count()), 8, 128);
 }
 
+// The tokens times heads that a block holds, where tokens share their keys. Other GPUs have less shared
+// memory.
+constexpr int shared_key_columns(bool hopper) { return hopper ? 256 : 128; }
+
 constexpr int kMaxThreads = 1024, kMaxCluster = 8;
 
 // The blocks that share a row. Their slices are short enough for the second pass to find them in the L2, and
@@ -20,7 +24,7 @@ constexpr int kMaxThreads = 1024, kMaxCluster = 8;
 inline int top_k_blocks(const TopKParams& params) {
   const int room = multiprocessor_count();
   int blocks = 1;
-  while (blocks < kMaxCluster && params.width / blocks > 8192 &&
+  while (params.hopper && blocks < kMaxCluster && params.width / blocks > 8192 &&
          (params.width / blocks > 65536 || 2 * blocks * int64_t{params.rows} <= room)) {
     blocks *= 2;
   }

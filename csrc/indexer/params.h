@@ -7,7 +7,11 @@ namespace jax_mla::indexer {
 
 constexpr int kMaxRowScores = 1 << 22;
 
+// Without clusters, one block holds two bits for each score of a row.
+constexpr int kMaxRowScoresSm80 = 1 << 18;
+
 struct TopKParams {
+  bool hopper;
   const float* scores;  // [rows, width]
   int rows, width, k;
   const int* starts;  // [rows], or null
@@ -37,6 +41,9 @@ struct ScoreParams {
 };
 
 void launch_top_k(const TopKParams& params, Stream stream);
+
+// Only Hopper takes FP8 queries.
+template <bool kHopper>
 void launch_scores(const ScoreParams& params, Stream stream);
 
 }  // namespace jax_mla::indexer

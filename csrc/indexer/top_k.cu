@@ -49,6 +49,32 @@ constexpr int slice_words(int scores, int blocks) {
 }
 constexpr int shared_bytes(int words) { return sizeof(Shared) + 2 * sizeof(uint32_t) * words; }
 
+static_assert(shared_bytes(slice_words(kMaxRowScoresSm80, 1)) <= 99 * 1024, "too much shared memory for Ada");
+
+// Other GPUs have no clusters, and there a block takes a whole row.
+struct Cluster {
+#if __CUDA_ARCH__ >= 900
+  using Group = cooperative_groups::cluster_group;
+  static __device__ int blocks() { return Group::num_blocks(); }
+  static __device__ int rank() { return Group::block_rank(); }
+  static __device__ void sync() { blocks() == 1 ? __syncthreads() : Group::sync(); }
+
+  template <class Value>
+  static __device__ const Value* in_block(int rank, Value* own) {
+    return Group::map_shared_rank(own, rank);
+  }
+#else
+  static __device__ int blocks() { return 1; }
+  static __device__ int rank() { return 0; }
+  static __device__ void sync() { __syncthreads(); }
+
+  template <class Value>
+  static __device__ const Value* in_block(int, Value* own) {
+    return own;
+  }
+#endif
+};
+
 class Selection {
  public:
   // The block's slice starts at index `first` of a row whose scores count within `range`.
@@ -84,9 +110,6 @@ class Selection {
   }
 
  private:
-  static __device__ cooperative_groups::cluster_group cluster() { return cooperative_groups::this_cluster(); }
-  static __device__ void sync_cluster() { cluster().num_blocks() == 1 ? __syncthreads() : cluster().sync(); }
-
   __device__ uint32_t key_at(int index) const { return key_of(__ldg(scores + index)); }
   __device__ void count(int digit, uint32_t key) {
     atomicAdd(&shared.bins[digit][(key >> digit_shift(digit)) % kBins], 1);
@@ -183,7 +206,7 @@ class Selection {
       const int2 pair = reinterpret_cast<const int2*>(bins + coarse * kFineBins)[lane_index()];
       shared.coarse_bins[digit][coarse] = __reduce_add_sync(kAllLanes, pair.x + pair.y);
     }
-    sync_cluster();
+    Cluster::sync();
     if (threadIdx.x < kWarpThreads) {
       const int coarse = find_bin<1>(shared.coarse_bins[digit]);
       const uint32_t bin = coarse * kFineBins + find_bin<2>(bins + coarse * kFineBins);
@@ -199,12 +222,12 @@ class Selection {
   // has the last wanted score.
   template <int kOwn>
   __device__ int find_bin(int* bins) {
-    const int top = (kWarpThreads - lane_index()) * kOwn - 1, blocks = cluster().num_blocks();
+    const int top = (kWarpThreads - lane_index()) * kOwn - 1, blocks = Cluster::blocks();
     int upper = bins[top], lower = kOwn == 2 ? bins[top - 1] : 0;
     if (blocks > 1) {
 #pragma unroll
       for (int step = 1; step < kMaxCluster; ++step) {
-        const int* others = cluster().map_shared_rank(bins, (cluster().block_rank() + step) & blocks - 1);
+        const int* others = Cluster::in_block((Cluster::rank() + step) & blocks - 1, bins);
         upper += others[top] * (step < blocks);
         if (kOwn == 2) lower += others[top - 1] * (step < blocks);
       }
@@ -226,18 +249,18 @@ class Selection {
       own = {own.x + __popc(chosen[word]), own.y + __popc(open[word])};
     const int2 through = {warp_inclusive_sum(own.x), warp_inclusive_sum(own.y)};
     if (lane_index() == kWarpThreads - 1) shared.warp_totals[warp] = through;
-    sync_cluster();
+    Cluster::sync();
     int2 earlier = {};
     constexpr int kWarps = kMaxThreads / kWarpThreads;
 #pragma unroll 1
-    for (int index = lane_index(); index < cluster().block_rank() * kWarps + warp; index += kWarpThreads) {
-      const int2 total = cluster().map_shared_rank(shared.warp_totals, index / kWarps)[index % kWarps];
+    for (int index = lane_index(); index < Cluster::rank() * kWarps + warp; index += kWarpThreads) {
+      const int2 total = Cluster::in_block(index / kWarps, shared.warp_totals)[index % kWarps];
       earlier = {earlier.x + total.x, earlier.y + total.y};
     }
     const int chosen_before = __reduce_add_sync(kAllLanes, earlier.x) + through.x - own.x;
     const int open_before = __reduce_add_sync(kAllLanes, earlier.y) + through.y - own.y;
     // A block must outlive the others' reads of its shared memory.
-    if (cluster().num_blocks() > 1) cute::cluster_arrive_relaxed();
+    if (Cluster::blocks() > 1) cute::cluster_arrive_relaxed();
 
     indices += chosen_before + min(open_before, threshold.wanted);
     int ties_wanted = threshold.wanted - open_before;
@@ -251,7 +274,7 @@ class Selection {
       for (; left; left &= left - 1) *indices++ = first + word * kWordScores + __ffs(left) - 1;
     }
     __syncwarp();
-    if (cluster().num_blocks() > 1) cute::cluster_wait();
+    if (Cluster::blocks() > 1) cute::cluster_wait();
   }
 
   Shared& shared;
@@ -262,8 +285,7 @@ class Selection {
 };
 
 __global__ void __launch_bounds__(kMaxThreads) top_k_kernel(const TopKParams params) {
-  const auto cluster = cooperative_groups::this_cluster();
-  const int blocks = cluster.num_blocks(), rank = cluster.block_rank(), row = blockIdx.x / blocks;
+  const int blocks = Cluster::blocks(), rank = Cluster::rank(), row = blockIdx.x / blocks;
   const int begin = params.starts == nullptr ? 0 : min(max(params.starts[row], 0), params.width);
   const int end = params.ends == nullptr ? params.width : min(max(params.ends[row], begin), params.width);
   int* const indices = params.indices + int64_t{row} * params.k;
@@ -283,10 +305,11 @@ __global__ void __launch_bounds__(kMaxThreads) top_k_kernel(const TopKParams par
 
 void launch_top_k(const TopKParams& params, Stream stream) {
   const int blocks = top_k_blocks(params), threads = top_k_threads(params, blocks);
+  // The limit stays with the kernel, so on one GPU it must be the same for every call.
+  const int most_bytes =
+      shared_bytes(is_hopper() ? slice_words(kMaxRowScores, kMaxCluster) : slice_words(kMaxRowScoresSm80, 1));
   launch_with_shared(top_k_kernel, {params.rows * blocks, threads, stream}, in_clusters_of(blocks),
-                     {shared_bytes(slice_words(params.width, blocks)),
-                      shared_bytes(slice_words(kMaxRowScores, kMaxCluster))},
-                     params);
+                     {shared_bytes(slice_words(params.width, blocks)), most_bytes}, params);
 }
 
 }  // namespace jax_mla::indexer

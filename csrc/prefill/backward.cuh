@@ -1,387 +1,121 @@
-// The backward passes. For each streamed tile they recompute the weights P, form dS = P * (dP - delta), and
-// add to the gradients of the own rows, which stay in registers. All tiles have own rows down and other rows
-// across.
+// What the backward passes are given, and their arithmetic, on any GPU.
 //
-// With 128 own rows, each warpgroup takes 64 of them, and P and dS stay in its registers. With dims of 256
-// that would not fit, so both *share* 64 rows: each weighs half of the streamed tile, they swap P and dS
-// through shared memory, and each accumulates half of the columns.
+// For each streamed tile they recompute the weights P, form dS = P * (dP - delta), and add to the gradients
+// of the own rows, which stay in registers. All tiles have own rows down and other rows across.
 #pragma once
 
 #include "common/softmax.cuh"
-#include "common/wgmma.cuh"
 #include "prefill/pass.cuh"
 #include "prefill/query_sums.cuh"
 
 namespace jax_mla::prefill {
 
-template <class Shape_, bool kAddsToQueries>
-struct Backward {
-  using Shape = Shape_;
-  using Element = typename Shape::Element;
-  using Pipe = Pipeline<Shape>;
-  static constexpr bool kOwnsKeys = !Shape::kOwnsQueries;
-  static constexpr int kOwnRows = Shape::kOwnRows, kOtherRows = Shape::kOtherRows;
-  static constexpr bool kSharesRows = kOwnRows == 64;
-  static constexpr int kShare = kSharesRows ? 2 : 1;
-  static constexpr int kScoreColumns = kOtherRows / kShare, kScoreSteps = kScoreColumns / 16;
-  static constexpr int kKeyWideColumns = Shape::kDim / kShare, kValueWideColumns = Shape::kDimV / kShare;
-  static constexpr bool kSwaps = kSharesRows || kAddsToQueries;
-  // Whether there are registers for the scores and dP at the same time.
-  static constexpr bool kHoldsBoth = kKeyWideColumns + (kOwnsKeys ? kValueWideColumns : 0) <= 256;
+template <class Reader>
+struct BackwardProblem {
+  float scale, scale_log2;
+  const float* log2_sum_exp;
+  const float* delta;
+  Matrix keywide_gradient, valuewide_gradient;
+  QuerySums dq_sums;
+  LoadParams<Reader> loads;
 
-  // dV is accumulated as soon as P exists, or with shared rows, once it has been swapped.
-  static constexpr bool kValuesGoEarly = kOwnsKeys && !kSharesRows, kValuesGoLate = kOwnsKeys && kSharesRows;
-
-  // Left alone, the warpgroups fall into step, and leave the tensor cores idle while both exponentiate. So
-  // each starts a tile only when the other has got this far. The best point was measured for each variant.
-  enum class Handover { kNever, kAfterScores, kAfterValues, kAfterKeys };
-  static constexpr Handover kHandover = kSharesRows                                  ? Handover::kNever
-                                        : kAddsToQueries && !kHoldsBoth              ? Handover::kAfterKeys
-                                        : !kAddsToQueries && kOwnsKeys && kHoldsBoth ? Handover::kAfterValues
-                                                                                     : Handover::kAfterScores;
-
-  enum NamedBarrier {
-    kStagingBarrier = 1,    // With shared rows: the swap tiles are no longer used for storing results.
-    kFirstTurnBarrier = 2,  // One for each warpgroup: it may start a tile.
-  };
-
-  using Scores = float[kScoreColumns / 2];
-  using Packed = Fragment[kScoreSteps];
-  using SwapTile = Tile<kOwnRows, kOtherRows>;
-  using Part = QueryPart<Element, Shape::kDim>;
-
-  struct Problem {
-    float scale, scale_log2;
-    const float* log2_sum_exp;
-    const float* delta;
-    Matrix keywide_gradient, valuewide_gradient;
-    QuerySums dq_sums;
-    LoadParams loads;
-  };
-
-  struct SharedTiles {
-    // dS, then P if rows are shared. Two copies, so that a warpgroup may run ahead.
-    SwapTile swaps[2][kShare];
-    Pipe pipe;
-  };
-  struct SharedWithStaging : SharedTiles {
-    SumStaging staging[kMathWarps];
-  };
-  using Shared = std::conditional_t<kSharesRows, SharedTiles, SharedWithStaging>;
-
-  struct Gradients {
-    float keywide[kKeyWideColumns / 2];
-    float valuewide[kOwnsKeys ? kValueWideColumns / 2 : 1];
-  };
-
-  // Where a warp works, and how far it has come.
-  struct Place {
-    int warpgroup;
-    int first_row;     // Of the warp, in the own tile.
-    int first_column;  // Of the warpgroup, in the streamed tile.
-    float2 own_statistics[2];
-    typename Pipe::Cursor cursor;
-  };
-
-  // A warpgroup's columns of the streamed tile, as right operands of the gradients.
-  struct Streamed {
-    Operand<Major::MN> keywide, valuewide;
-  };
-
-  // A tile whose dS is in a swap tile, and not yet added to the queries' gradient.
-  struct Swapped {
-    int stage, phase, first_query, head;
-  };
-
-  static __device__ void run(const Problem& problem, Shared& shared, int warp) {
-    Pipe& pipe = shared.pipe;
-    Place place = {warp / 4, 16 * (kSharesRows ? warp % 4 : warp),
-                   kSharesRows ? warp / 4 * kScoreColumns : 0};
-    if (kHandover != Handover::kNever && place.warpgroup == 1)
-      signal_threads(kFirstTurnBarrier, kMathThreads);
-    for (int item = 0;; ++item) {
-      pipe.own_full.wait(item & 1);
-      const Work& work = pipe.work(item);
-      const int tiles = warp_uniform(work.tiles) * (kOwnsKeys ? problem.loads.group : 1);
-      if (tiles == 0) return;
-      const auto own_row = [&](int half) {
-        return work.row_index(place.first_row + 8 * half + lane_row(), problem.loads.own_heads);
-      };
-      if constexpr (!kOwnsKeys) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const int row = max(own_row(half), 0);
-          place.own_statistics[half] = {__ldg(problem.log2_sum_exp + row), __ldg(problem.delta + row)};
-        }
-      }
-
-      Gradients gradients = {};
-      add_tiles(gradients, problem, shared, work, place, tiles);
-      pipe.own_empty.arrive_as_warp();
-
-      StagingAtom* staging;
-      if constexpr (kSharesRows) {
-        // There is no room for staging, but the swap tiles that come next are idle.
-        staging = reinterpret_cast<StagingAtom*>(shared.swaps[place.cursor.stage]) + warp;
-      } else {
-        staging = &shared.staging[warp].atom;
-        if constexpr (kAddsToQueries) wait_for_shared_adds();
-      }
-      const int rows[2] = {own_row(0), own_row(1)}, part = kSharesRows ? place.warpgroup : 0;
-      store_tile<Element>(problem.keywide_gradient, gradients.keywide, {problem.scale, problem.scale}, rows,
-                          part * kKeyWideColumns, *staging);
-      if constexpr (kOwnsKeys) {
-        store_tile<Element>(problem.valuewide_gradient, gradients.valuewide, {1.f, 1.f}, rows,
-                            part * kValueWideColumns, *staging);
-      }
-      if constexpr (kSharesRows) sync_threads(kStagingBarrier, kMathThreads);
-    }
-  }
-
- private:
-  static __device__ void add_tiles(Gradients& gradients, const Problem& problem, Shared& shared,
-                                   const Work& work, Place& place, int tiles) {
-    // dQ needs both warpgroups' dS. The first runs half a tile ahead, so it adds its part one tile late. With
-    // shared rows, each has two parts, and adds the second one tile late to spread the atomics.
-    const bool lags = kAddsToQueries && !kSharesRows && place.warpgroup == 0;
-    const auto add_part = [&](int slab, const Swapped& tile) {
-      Part part{slab};
-      part.start(shared.swaps[tile.stage][0], shared.pipe.own_keywide());
-      finish_part<0>(part, problem, shared, work, place, tile);
-    };
-    Swapped previous = {};
-#pragma unroll 1
-    for (int tile = 0; tile < tiles + lags; ++tile) {
-      Swapped current = previous;
-      if (tile < tiles) [[likely]] {
-        const bool owes = kAddsToQueries && (lags || kSharesRows) && tile > 0;
-        current = add_tile(gradients, problem, shared, work, place, owes, previous);
-        place.cursor.advance();
-      }
-      if constexpr (kAddsToQueries && !kSharesRows) {
-        const Swapped due = lags ? previous : current;
-        if (!lags || tile == tiles) shared.pipe.swapped[due.stage].wait(due.phase);
-        if (!lags || tile > 0) add_part(place.warpgroup, due);
-      }
-      previous = current;
-    }
-    if constexpr (kAddsToQueries && kSharesRows) add_part(2 + place.warpgroup, previous);
-  }
-
-  // `owes` says that a part of dQ is outstanding for the `previous` tile.
-  static __device__ Swapped add_tile(Gradients& gradients, const Problem& problem, Shared& shared,
-                                     const Work& work, const Place& place, bool owes,
-                                     const Swapped& previous) {
-    Pipe& pipe = shared.pipe;
-    const int stage = place.cursor.stage, phase = place.cursor.phase;
-    const auto& info = pipe.infos[stage];
-    const int first_slab = kSharesRows ? 2 * place.warpgroup : 0;
-    const Streamed streamed = {
-        summed_over_rows(pipe.keywide[stage].at(0, first_slab), kOtherRows * kSlabBytes),
-        summed_over_rows(pipe.valuewide[stage].at(0, first_slab), kOtherRows * kSlabBytes)};
-    Part part{2 + place.warpgroup};
-    Scores scores, d_scores;
-    const bool needs_mask = start_scores(scores, d_scores, part, shared, place, previous);
-    if constexpr (kAddsToQueries && kSharesRows) {
-      wgmma_wait<2>(part.sums);
-      if (owes) finish_part<2>(part, problem, shared, work, place, previous);
-    }
-
-    wgmma_wait<kHoldsBoth>(scores);
-    if (needs_mask) [[unlikely]] {
-      if constexpr (kHoldsBoth) wgmma_wait(d_scores);
-      mask_scores(scores, problem.loads.schedule, work, place.first_row, info.first_row + place.first_column,
-                  info.tags + place.first_column);
-    }
-    Packed packed;
-    find_weights(scores, packed, problem, info, place);
-
-    if constexpr (!kHoldsBoth) multiply_rows(d_scores, pipe.own_valuewide(), pipe.valuewide[stage], place);
-    if constexpr (kValuesGoEarly) accumulate(gradients.valuewide, packed, streamed.valuewide);
-    if constexpr (kValuesGoLate) swap_out(shared.swaps[stage][1], packed, place);
-    hand_over_if(Handover::kAfterValues, place);
-    // After this, the other warpgroup has also finished with the swap tile that this one is about to write.
-    if (!kSharesRows && owes) pipe.swapped[previous.stage].wait(previous.phase);
-
-    wgmma_wait<kValuesGoEarly>(d_scores);
-    find_score_gradients(d_scores, scores, packed, info, place);
-    if constexpr (kValuesGoEarly) wgmma_wait(gradients.valuewide);
-    if constexpr (!kValuesGoLate) pipe.empty[1][stage].arrive_as_warp();
-#pragma unroll
-    for (int step = 0; step < kScoreSteps; ++step) packed[step] = to_fragment<Element>(d_scores + 8 * step);
-
-    if constexpr (kSwaps) swap_out(shared.swaps[stage][0], packed, place);
-    if constexpr (!kSharesRows) accumulate(gradients.keywide, packed, streamed.keywide);
-    hand_over_if(Handover::kAfterKeys, place);
-    const Swapped swapped = {stage, phase, warp_uniform(info.first_row), warp_uniform(info.head)};
-    if constexpr (kSwaps) {
-      fence_async_proxy();
-      pipe.swapped[stage].arrive_as_warp();
-    }
-    if constexpr (kSharesRows)
-      accumulate_swapped(gradients, part, streamed, problem, shared, work, place, swapped);
-    wgmma_wait(gradients.keywide);
-    pipe.empty[0][stage].arrive_as_warp();
-    return swapped;
-  }
-
-  static __device__ void hand_over_if(Handover point, const Place& place) {
-    if (point == kHandover) signal_threads(kFirstTurnBarrier + 1 - place.warpgroup, kMathThreads);
-  }
-
-  // Waits for the tile and for this warpgroup's turn. Starts the scores, dP if there is room, and with shared
-  // rows the previous tile's second part of dQ. Returns whether the tile needs a mask.
-  static __device__ bool start_scores(Scores& scores, Scores& d_scores, Part& part, Shared& shared,
-                                      const Place& place, const Swapped& previous) {
-    Pipe& pipe = shared.pipe;
-    const auto [stage, phase] = place.cursor;
-    pipe.full[0][stage].wait(phase);
-    if constexpr (kHandover != Handover::kNever)
-      sync_threads(kFirstTurnBarrier + place.warpgroup, kMathThreads);
-    if constexpr (kAddsToQueries && kSharesRows)
-      part.start(shared.swaps[previous.stage][0], pipe.own_keywide());
-    multiply_rows(scores, pipe.own_keywide(), pipe.keywide[stage], place);
-    const bool needs_mask = pipe.infos[stage].needs_mask;
-    pipe.full[1][stage].wait(phase);
-    if constexpr (kHoldsBoth) multiply_rows(d_scores, pipe.own_valuewide(), pipe.valuewide[stage], place);
-    hand_over_if(Handover::kAfterScores, place);
-    return needs_mask;
-  }
-
-  // Turns scores into P, in place and rounded.
-  static __device__ void find_weights(Scores& scores, Packed& packed, const Problem& problem,
-                                      const typename Pipe::TileInfo& info, const Place& place) {
-    for_each_pair<0>(info, place, [&](int i, float2 log2_sum_exp) {
-      scores[i] = fast_exp2(fmaf(scores[i], problem.scale_log2, -log2_sum_exp.x));
-      scores[i + 1] = fast_exp2(fmaf(scores[i + 1], problem.scale_log2, -log2_sum_exp.y));
-      packed[i / 8].word[i / 2 % 4] = pack<Element>(scores[i], scores[i + 1]);
-    });
-  }
-
-  // Turns dP into dS, with the unrounded P if there were registers to keep it.
-  static __device__ void find_score_gradients(Scores& d_scores, const Scores& exact, const Packed& rounded,
-                                              const typename Pipe::TileInfo& info, const Place& place) {
-    for_each_pair<1>(info, place, [&](int i, float2 delta) {
-      const float2 weights =
-          kHoldsBoth ? float2{exact[i], exact[i + 1]} : unpack<Element>(rounded[i / 8].word[i / 2 % 4]);
-      d_scores[i] = weights.x * (d_scores[i] - delta.x);
-      d_scores[i + 1] = weights.y * (d_scores[i + 1] - delta.y);
-    });
-  }
-
-  // With shared rows: multiplies out both warpgroups' dS and P, and starts on dQ.
-  static __device__ void accumulate_swapped(Gradients& gradients, Part& part, const Streamed& streamed,
-                                            const Problem& problem, Shared& shared, const Work& work,
-                                            const Place& place, const Swapped& tile) {
-    Pipe& pipe = shared.pipe;
-    const auto& swaps = shared.swaps[tile.stage];
-    pipe.swapped[tile.stage].wait(tile.phase);
-    part.slab = place.warpgroup;
-    if constexpr (kAddsToQueries) part.start(swaps[0], pipe.own_keywide());
-    accumulate(gradients.keywide, summed_over_columns(swaps[0].at()), streamed.keywide);
-    if constexpr (kValuesGoLate) {
-      accumulate(gradients.valuewide, summed_over_columns(swaps[1].at()), streamed.valuewide);
-      if constexpr (kAddsToQueries) finish_part<2>(part, problem, shared, work, place, tile);
-      wgmma_wait(gradients.valuewide);
-      pipe.empty[1][tile.stage].arrive_as_warp();
-    }
-  }
-
-  // Starts product = own rows . streamed rows.
-  template <class Own, class Other>
-  static __device__ void multiply_rows(Scores& product, const Own& own, const Other& other,
-                                       const Place& place) {
-    const auto left = summed_over_columns(own.at(kSharesRows ? 0 : 64 * place.warpgroup));
-    const auto right = summed_over_columns(other.at(place.first_column));
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int step = 0; step < 4 * Own::kSlabs; ++step) {
-      wgmma<Element>(product, left + step_offset(step, kOwnRows), right + step_offset(step, kOtherRows),
-                     step > 0);
-    }
-    wgmma_commit();
-  }
-
-  // Starts gradient += weights * streamed rows, with the weights in registers or in a swap tile.
-  template <int kFloats, class Weights>
-  static __device__ void accumulate(float (&gradient)[kFloats], const Weights& weights,
-                                    Operand<Major::MN> rows) {
-    wgmma_begin(gradient);
-#pragma unroll
-    for (int step = 0; step < kOtherRows / 16; ++step) {
-      if constexpr (kSharesRows) {
-        wgmma<Element>(gradient, weights + step_offset(step, kOwnRows), rows + 16 * step * kSlabBytes);
-      } else {
-        wgmma<Element>(gradient, weights[step], rows + 16 * step * kSlabBytes);
-      }
-    }
-    wgmma_commit();
-  }
-
-  // Calls body(i, statistic) for elements i and i + 1. Statistics belong to queries, which may be rows or
-  // columns.
-  template <int kWhich, class Body>
-  static __device__ void for_each_pair(const typename Pipe::TileInfo& info, const Place& place, Body body) {
-#pragma unroll
-    for (int i = 0; i < kScoreColumns / 2; i += 4) {
-      if constexpr (kOwnsKeys) {
-        const float2 pair = reinterpret_cast<const float2&>(
-            info.statistics[kWhich][place.first_column + column_of(i) + lane_column()]);
-        body(i, pair);
-        body(i + 2, pair);
-      } else {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const float own = kWhich == 0 ? place.own_statistics[half].x : place.own_statistics[half].y;
-          body(i + 2 * half, float2{own, own});
-        }
-      }
-    }
-  }
-
-  static __device__ void swap_out(SwapTile& tile, const Packed& packed, const Place& place) {
-#pragma unroll
-    for (int step = 0; step < kScoreSteps; ++step) {
-      store_matrices(tile.at(place.first_row) + fragment_offset(0, place.first_column / 16 + step),
-                     packed[step]);
-    }
-  }
-
-  // Waits for a part of dQ, leaving `kYounger` products in flight, and adds it to the sums.
-  template <int kYounger>
-  static __device__ void finish_part(Part& part, const Problem& problem, Shared& shared, const Work& work,
-                                     const Place& place, const Swapped& tile) {
-    const int sum_tile = QuerySums::first_tile(work.sequence, work.other.start) + tile.first_query / kSumRows;
-    float4* const target =
-        problem.dq_sums.of_warp(tile.head, warp_uniform(sum_tile), place.first_row / 16 % 4, Shape::kDim);
-    SumStaging* staging = nullptr;
-    if constexpr (!kSharesRows) {
-      staging = &shared.staging[place.first_row / 16];
-      wait_for_shared_adds();
-    }
-    wgmma_wait<kYounger>(part.sums);
-    part.template add_to<!kSharesRows>(target, staging);
+  template <class Shape>
+  BackwardProblem(Shape, const BackwardParams& params)
+      : scale(params.softmax_scale),
+        scale_log2(scale * kLog2E),
+        log2_sum_exp(params.log2_sum_exp),
+        delta(params.delta),
+        keywide_gradient(Shape::kOwnsQueries ? params.dq : params.dk),
+        valuewide_gradient(params.dv),
+        dq_sums(params),
+        loads(make_load_params<Shape, Reader>(
+            params, &params.d_out,
+            2 * (params.k.width() + params.v.width()) + (params.pass == Pass::kAll ? 4 * Shape::kDim : 0))) {
+    loads.other_statistics[0] = log2_sum_exp;
+    loads.other_statistics[1] = delta;
+    loads.fills[0] = zero_fill(keywide_gradient.nope);
+    loads.fills[1] = zero_fill(keywide_gradient.rope);
+    if (!Shape::kOwnsQueries) loads.fills[2] = zero_fill(valuewide_gradient.nope);
   }
 };
 
-template <Pass kPass>
-void launch_backward_pass(const BackwardParams& params, Stream stream) {
-  constexpr bool kOwnsQueries = kPass == Pass::kQueries, kAddsToQueries = kPass == Pass::kAll;
-  with_pass_shape<true, kOwnsQueries>(params, [&]<class Shape>(Shape) {
-    const int streamed_bytes =
-        2 * (params.k.width() + params.v.width()) + (kAddsToQueries ? 4 * Shape::kDim : 0);
-    LoadParams loads = make_load_params<Shape>(params, &params.d_out, streamed_bytes);
-    loads.other_statistics[0] = params.log2_sum_exp;
-    loads.other_statistics[1] = params.delta;
-    const Matrix& keywide = kOwnsQueries ? params.dq : params.dk;
-    loads.fills[0] = zero_fill(keywide.nope);
-    loads.fills[1] = zero_fill(keywide.rope);
-    if (!kOwnsQueries) loads.fills[2] = zero_fill(params.dv.nope);
-    launch_pass<Backward<Shape, kAddsToQueries>>(
-        {params.softmax_scale, params.softmax_scale * kLog2E, params.log2_sum_exp, params.delta, keywide,
-         params.dv, QuerySums(params), loads},
-        stream);
-  });
+// Gives each of a warp's scores its query's statistics, whether queries are the rows or the columns.
+template <class Shape>
+struct Statistics {
+  float2 of_rows[2];
+
+  // For the 16 own rows from `first_row`.
+  template <class Problem>
+  __device__ void load(const Problem& problem, const Work& work, int first_row) {
+    if constexpr (Shape::kOwnsQueries) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = max(work.row_index(first_row + 8 * half + lane_row(), problem.loads.own_heads), 0);
+        of_rows[half] = {__ldg(problem.log2_sum_exp + row), __ldg(problem.delta + row)};
+      }
+    }
+  }
+
+  // Turns scores into P, in place and rounded.
+  template <int kSteps>
+  __device__ void find_weights(float (&scores)[8 * kSteps], Fragment (&rounded)[kSteps], float scale_log2,
+                               const TileInfo<Shape>& info, int first_column) const {
+    for_each_pair<0, 8 * kSteps>(info, first_column, [&](int i, float2 log2_sum_exp) {
+      scores[i] = fast_exp2(fmaf(scores[i], scale_log2, -log2_sum_exp.x));
+      scores[i + 1] = fast_exp2(fmaf(scores[i + 1], scale_log2, -log2_sum_exp.y));
+      rounded[i / 8].word[i / 2 % 4] = pack<typename Shape::Element>(scores[i], scores[i + 1]);
+    });
+  }
+
+  // Turns dP into dS. `weights(i)` gives elements i and i + 1 of P.
+  template <int kFloats, class Weights>
+  __device__ void find_score_gradients(float (&d_scores)[kFloats], Weights weights,
+                                       const TileInfo<Shape>& info, int first_column) const {
+    for_each_pair<1, kFloats>(info, first_column, [&](int i, float2 delta) {
+      const float2 pair = weights(i);
+      d_scores[i] = pair.x * (d_scores[i] - delta.x);
+      d_scores[i + 1] = pair.y * (d_scores[i + 1] - delta.y);
+    });
+  }
+
+ private:
+  // Calls body(i, statistic) for elements i and i + 1.
+  template <int kWhich, int kFloats, class Body>
+  __device__ void for_each_pair(const TileInfo<Shape>& info, int first_column, Body body) const {
+#pragma unroll
+    for (int i = 0; i < kFloats; i += 4) {
+      if constexpr (Shape::kOwnsQueries) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const float own = kWhich == 0 ? of_rows[half].x : of_rows[half].y;
+          body(i + 2 * half, float2{own, own});
+        }
+      } else {
+        const float2 pair = reinterpret_cast<const float2&>(
+            info.statistics[kWhich][first_column + column_of(i) + lane_column()]);
+        body(i, pair);
+        body(i + 2, pair);
+      }
+    }
+  }
+};
+
+template <class Element, int kSteps>
+__device__ inline float2 rounded_pair(const Fragment (&rounded)[kSteps], int element) {
+  return unpack<Element>(rounded[element / 8].word[element / 2 % 4]);
+}
+
+// `launch_all` launches Pass::kAll, whose sums are cleared before and rounded after.
+template <bool kHopper, class Launch>
+void with_query_sums(const BackwardParams& params, Stream stream, Launch launch_all) {
+  const QuerySums sums(params);
+  const int tiles = sums.tiles * params.q.nope.heads,
+            dim = kernel_dims(params.q.width(), params.v.width(), true).dim;
+  stream.fill_bytes(sums.data, 0, sizeof(float) * tiles * kSumRows * dim);
+  launch_all(params, stream);
+  launch(params.element == ElementType::kBf16 ? round_sums<Bf16, kHopper> : round_sums<Fp16, kHopper>,
+         {tiles, kWarpgroupThreads, stream}, ordinary(), sums, params.schedule, params.dq, dim,
+         params.softmax_scale);
 }
 
 }  // namespace jax_mla::prefill

@@ -20,11 +20,8 @@ Inputs inputs_of(Call& call) {
     return columns_of(call.operand(name), call.attribute<int>(name + "_first"),
                       call.attribute<int>(name + "_width"));
   };
-  const bool hopper = call.attribute<bool>("hopper");
-  if (hopper) require_hopper();
   const Array sequences = call.operand("sequences"), classes = call.optional_operand("classes");
   return {.element = call.operand("q").element(),
-          .hopper = hopper,
           .has_segments = call.attribute<bool>("has_segments"),
           .q = {view("q"), columns_of(call.optional_operand("q_rope"))},
           .k = {view("k"), columns_of(call.optional_operand("k_rope"))},
@@ -47,7 +44,7 @@ void forward(Call& call) {
   params.out = {columns_of(call.result("out"))};
   params.lse = call.result("lse").floats();
   params.max_logits = call.optional_result("max_logits").floats();
-  launch_forward(params, call.stream());
+  (call.takes_hopper() ? sm90::launch_forward : sm80::launch_forward)(params, call.stream());
 }
 
 void backward(Call& call) {
@@ -61,7 +58,7 @@ void backward(Call& call) {
   params.dv = {gradient("dv")};
   params.dq_sums = call.optional_result("dq_sums").floats();
   params.pass = params.dq.width() == 0 ? Pass::kKeys : params.dk.width() == 0 ? Pass::kQueries : Pass::kAll;
-  launch_backward(params, call.stream());
+  (call.takes_hopper() ? sm90::launch_backward : sm80::launch_backward)(params, call.stream());
 }
 
 const Exports kExports([](nb::module_& module) {
@@ -69,11 +66,11 @@ const Exports kExports([](nb::module_& module) {
   export_handler<backward>(module, "jax_mla_prefill_backward");
   module.attr("prefill_scratch_words") = sizeof(Scratch) / sizeof(int);
   module.def("prefill_tile_rows", [](int dim, int dim_v, bool backward, bool hopper) {
-    const Tiling tiling = tiling_for(dim, dim_v, backward);
+    const Tiling tiling = tiling_for(dim, dim_v, backward, hopper);
     return nb::make_tuple(tiling.own_rows, tiling.other_rows);
   });
   module.def("prefill_sum_shape", [](int dim, int dim_v, int tokens, int sequences) {
-    return nb::make_tuple(sum_tiles(tokens, sequences), kSumRows, tiling_for(dim, dim_v, true).dim);
+    return nb::make_tuple(sum_tiles(tokens, sequences), kSumRows, kernel_dims(dim, dim_v, true).dim);
   });
 
   nb::dict classes;

@@ -6,23 +6,34 @@
 
 namespace jax_mla::prefill {
 
-// The kernel's dims, and the rows of its tiles.
-struct Tiling {
+struct Dims {
   int dim, dim_v;
+};
+
+// Narrower rows are padded with zeros.
+constexpr Dims kernel_dims(int dim, int dim_v, bool backward) {
+  if (dim > 192 || dim_v > 128) return {256, 256};
+  if (dim <= 128 && dim_v <= 64 && !backward) return {128, 64};
+  return {dim > 128 ? 192 : 128, 128};
+}
+
+struct Tiling {
   int own_rows, other_rows;
 };
 
-constexpr Tiling tiling_for(int dim, int dim_v, bool backward) {
-  if (dim > 192 || dim_v > 128) return {256, 256, backward ? 64 : 128, 64};
-  if (dim <= 128 && dim_v <= 64 && !backward) return {128, 64, 128, 128};
-  return {dim > 128 ? 192 : 128, 128, 128, backward ? 64 : 128};
+constexpr Tiling tiling_for(int dim, int dim_v, bool backward, bool hopper) {
+  const bool widest = kernel_dims(dim, dim_v, backward).dim == 256;
+  if (hopper) return {widest && backward ? 64 : 128, widest || backward ? 64 : 128};
+  // These fit in the 99 KB that some GPUs give a block.
+  if (backward) return widest ? Tiling{32, 32} : Tiling{64, 64};
+  return {widest ? 64 : 128, 64};
 }
 
 // What the streamed rows of a section of heads may take of the L2, each half of which keeps its own copy.
 constexpr int kL2Budget = 20 << 20;
 
-// Claiming an item and fetching its own rows takes about this many tiles. Claiming earlier would unbalance
-// the blocks.
+// On Hopper, claiming an item and fetching its own rows takes about this many tiles. Claiming earlier would
+// unbalance the blocks.
 constexpr int kClaimAhead = 3;
 
 }  // namespace jax_mla::prefill

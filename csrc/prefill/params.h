@@ -58,12 +58,13 @@ struct Schedule {
 };
 
 struct Scratch {
-  int claimed_items;
+  int claimed_items[2];  // One for each launch.
+  int saw_non_finite;
 };
 
 struct Inputs {
   ElementType element;
-  bool hopper, has_segments;
+  bool has_segments;
   Matrix q, k, v;
   float softmax_scale;
   Schedule schedule;
@@ -93,10 +94,20 @@ struct BackwardParams : Inputs {
 };
 
 constexpr int kMaxDim = 256;
+
 constexpr int kSumRows = 64;
 constexpr int sum_tiles(int tokens, int sequences) { return tokens / kSumRows + sequences + 1; }
 
+// Hopper, with TMA and wgmma.
+namespace sm90 {
 void launch_forward(const ForwardParams& params, Stream stream);
 void launch_backward(const BackwardParams& params, Stream stream);
+}  // namespace sm90
+
+// Every GPU from Ampere on, with cp.async and mma.sync.
+namespace sm80 {
+void launch_forward(const ForwardParams& params, Stream stream);
+void launch_backward(const BackwardParams& params, Stream stream);
+}  // namespace sm80
 
 }  // namespace jax_mla::prefill

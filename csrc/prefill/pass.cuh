@@ -1,53 +1,85 @@
-// The kernel of a pass, and its launch.
+// What every pass has on any GPU: its shape, its inputs, and its launch.
+//
+// Each side has a *key-wide* matrix (q or k), and a *value-wide* one (v or the output's gradient).
 #pragma once
 
 #include <algorithm>
 
 #include "common/launch.cuh"
-#include "common/registers.cuh"
-#include "prefill/loader.cuh"
+#include "prefill/schedule.cuh"
+#include "prefill/tile.cuh"
 
 namespace jax_mla::prefill {
 
-template <class Math>
-__global__ void __launch_bounds__(kThreads, 1)
-    pass_kernel(const __grid_constant__ typename Math::Problem problem) {
-  auto& shared = dynamic_shared<typename Math::Shared>();
-  if (threadIdx.x == 0) {
-    shared.pipe.init();
-    fence_barrier_init();
-  } else if (threadIdx.x == kWarpThreads) {
-    for (const MatrixReader* reader : {problem.loads.own, problem.loads.other, problem.loads.other + 1})
-      cute::prefetch_tma_descriptor(reader->maps);
-  }
-  __syncthreads();
-  const int warp = warp_index();
-  if (warp < kMathWarps) {
-    resize_registers<even_registers(kThreads), 240>();
-    Math::run(problem, shared, warp);
-  } else {
-    resize_registers<even_registers(kThreads), 24>();
-    Loader<typename Math::Shape>(problem.loads, shared.pipe).run(warp - kMathWarps);
-  }
+template <class Element_, int kDim_, int kDimV_, bool kIsBackward_, bool kOwnsQueries_, bool kHopper>
+struct PassShape {
+  using Element = Element_;
+  static constexpr int kDim = kDim_, kDimV = kDimV_;
+  static constexpr bool kIsBackward = kIsBackward_, kOwnsQueries = kOwnsQueries_;
+  static constexpr int kOwnRows = tiling_for(kDim, kDimV, kIsBackward, kHopper).own_rows;
+  static constexpr int kOtherRows = tiling_for(kDim, kDimV, kIsBackward, kHopper).other_rows;
+};
+
+// Calls body(PassShape) with the instantiation that serves the inputs.
+template <bool kIsBackward, bool kOwnsQueries, bool kHopper, class Body>
+void with_pass_shape(const Inputs& inputs, Body body) {
+  const Dims dims = kernel_dims(inputs.q.width(), inputs.v.width(), kIsBackward);
+  const auto with_dims = [&]<class Element>(Element) {
+    if (dims.dim == 192) return body(PassShape<Element, 192, 128, kIsBackward, kOwnsQueries, kHopper>{});
+    if (dims.dim_v == 128) return body(PassShape<Element, 128, 128, kIsBackward, kOwnsQueries, kHopper>{});
+#ifndef JAX_MLA_ONE_SHAPE
+    if (dims.dim == 256) return body(PassShape<Element, 256, 256, kIsBackward, kOwnsQueries, kHopper>{});
+    if constexpr (!kIsBackward)
+      return body(PassShape<Element, 128, 64, kIsBackward, kOwnsQueries, kHopper>{});
+#endif
+    throw std::invalid_argument("this build has no prefill kernel with these dims");
+  };
+  if (inputs.element == ElementType::kBf16) return with_dims(Bf16{});
+#ifdef JAX_MLA_ONE_SHAPE
+  throw std::invalid_argument("this build has no kernels for float16");
+#else
+  with_dims(Fp16{});
+#endif
 }
 
-// Describes the inputs of a pass. `d_out` is null in the forward one.
-template <class Shape>
-LoadParams make_load_params(const Inputs& inputs, const Matrix* d_out, int streamed_bytes_per_token) {
+// An output, and what its rows outside all sequences hold.
+struct Fill {
+  void* data;
+  int words_per_token;
+  float value;
+};
+
+inline Fill zero_fill(const Columns& part) { return {part.data, part.heads * part.width / 2, 0.f}; }
+
+struct PassParams {
+  Schedule schedule;
+  int own_heads;
+  int group;  // Query heads per kv head.
+  int section_tokens;
+  const float* other_statistics[2];  // [tokens, heads], copied with each tile when the queries are streamed
+  Fill fills[3];
+  // See isolation.cuh. The flag is null without segments.
+  int* saw_non_finite;
+  bool isolates;
+};
+
+template <class Reader>
+struct LoadParams : PassParams {
+  Reader own[2], other[2];  // Key-wide, then value-wide.
+};
+
+// `d_out` is null in the forward pass.
+template <class Shape, class Reader>
+LoadParams<Reader> make_load_params(const Inputs& inputs, const Matrix* d_out, int streamed_bytes_per_token) {
+  constexpr bool kOwn = Shape::kOwnsQueries;
   const int heads = inputs.q.nope.heads, kv_heads = inputs.v.nope.heads, group = heads / kv_heads;
   const int tokens = kL2Budget / streamed_bytes_per_token;
-  LoadParams loads = {
-      .schedule = inputs.schedule,
-      .own_heads = Shape::kOwnsQueries ? heads : kv_heads,
-      .group = group,
-      .section_tokens = Shape::kOwnsQueries ? tokens * std::min(group, 1024) : tokens / group};
-  const int own_tokens = (Shape::kOwnsQueries ? inputs.q : inputs.k).nope.tokens;
-  const int64_t most_padding = int64_t{inputs.schedule.sequence_count} * (Shape::kOwnRows - 1);
-  loads.most_items = (own_tokens + most_padding) / Shape::kOwnRows * loads.own_heads;
-  loads.schedule.claimed_items = &inputs.scratch->claimed_items;
-  constexpr bool kOwn = Shape::kOwnsQueries;
-  MatrixReader* const of_queries = kOwn ? loads.own : loads.other;
-  MatrixReader* const of_keys = kOwn ? loads.other : loads.own;
+  LoadParams<Reader> loads = {{.schedule = inputs.schedule,
+                               .own_heads = kOwn ? heads : kv_heads,
+                               .group = group,
+                               .section_tokens = kOwn ? tokens * std::min(group, 1024) : tokens / group}};
+  Reader* const of_queries = kOwn ? loads.own : loads.other;
+  Reader* const of_keys = kOwn ? loads.other : loads.own;
   constexpr int kQueryRows = kOwn ? Shape::kOwnRows : Shape::kOtherRows;
   constexpr int kKeyRows = kOwn ? Shape::kOtherRows : Shape::kOwnRows;
   of_queries[0] = {inputs.q, kQueryRows};
@@ -57,47 +89,71 @@ LoadParams make_load_params(const Inputs& inputs, const Matrix* d_out, int strea
   return loads;
 }
 
+// Launches persistent blocks, which claim items until there are none.
 template <class Math>
-void launch_pass(typename Math::Problem problem, Stream stream) {
-  const int blocks = multiprocessor_count();
-  LoadParams& loads = problem.loads;
-  if (loads.most_items <= blocks) {
-    loads.schedule.claimed_items = nullptr;  // Saves a launch, which a call this small would notice.
-  } else {
-    stream.fill_bytes(loads.schedule.claimed_items, 0, sizeof(int));
+void launch_pass(void (*kernel)(typename Math::Problem), typename Math::Problem problem, const Inputs& inputs,
+                 const Grid& grid) {
+  using Shape = typename Math::Shape;
+  grid.stream.explain("prefill: dims %d/%d, tiles of %d %s against %d rows", Shape::kDim, Shape::kDimV,
+                      Shape::kOwnRows, Shape::kOwnsQueries ? "queries" : "keys", Shape::kOtherRows);
+  PassParams& pass = problem.loads;
+  const int own_tokens = (Shape::kOwnsQueries ? inputs.q : inputs.k).nope.tokens;
+  const int64_t most_padding = int64_t{inputs.schedule.sequence_count} * (Shape::kOwnRows - 1);
+  const int64_t most_items = (own_tokens + most_padding) / Shape::kOwnRows * pass.own_heads;
+  // Without the counter, a call this small saves a launch that it would notice.
+  if (most_items > grid.blocks || inputs.has_segments) {
+    grid.stream.fill_bytes(inputs.scratch, 0, sizeof(Scratch));
+    pass.schedule.claimed_items = inputs.scratch->claimed_items;
   }
-  launch<typename Math::Shared>(pass_kernel<Math>, {blocks, kThreads, stream}, ordinary(), problem);
+  if (inputs.has_segments) pass.saw_non_finite = &inputs.scratch->saw_non_finite;
+  launch<typename Math::Shared>(kernel, grid, ordinary(), problem);
+  if (!inputs.has_segments) return;
+  pass.isolates = true;
+  ++pass.schedule.claimed_items;
+  launch<typename Math::Shared>(kernel, grid, ordinary(), problem);
 }
 
-template <class Element_, int kDim_, int kDimV_, bool kIsBackward_, bool kOwnsQueries_>
-struct PassShape {
-  using Element = Element_;
-  static constexpr int kDim = kDim_, kDimV = kDimV_;
-  static constexpr bool kIsBackward = kIsBackward_, kOwnsQueries = kOwnsQueries_;
-  static constexpr int kOwnRows = tiling_for(kDim, kDimV, kIsBackward).own_rows;
-  static constexpr int kOtherRows = tiling_for(kDim, kDimV, kIsBackward).other_rows;
-};
+// Starts copying the tag and the statistics of one row of the streamed tile that starts at `first_row` of
+// `span`.
+template <class Shape>
+__device__ inline void copy_row_info(TileInfo<Shape>& info, const PassParams& pass, const Span& span,
+                                     int first_row, int row, int head, bool needs_tags) {
+  const int token = span.start + first_row + row;
+  const bool exists = first_row + row < span.length;
+  if (needs_tags) copy_value_async(info.tags[row], pass.schedule.other_tags + token, exists);
+  if constexpr (!Shape::kOwnsQueries) {
+    const int index = token * pass.own_heads * pass.group + head;
+    copy_value_async(info.statistics[0][row], pass.other_statistics[0] + index, exists);
+    copy_value_async(info.statistics[1][row], pass.other_statistics[1] + index, exists);
+  }
+}
 
-// Calls body(PassShape) with the instantiation that serves the inputs.
-template <bool kIsBackward, bool kOwnsQueries, class Body>
-void with_pass_shape(const Inputs& inputs, Body body) {
-  const Tiling tiling = tiling_for(inputs.q.width(), inputs.v.width(), kIsBackward);
-  const int dim = tiling.dim;
-#ifdef JAX_MLA_ONE_SHAPE
-  if (inputs.element != ElementType::kBf16 || dim != 192)
-    throw std::invalid_argument("this build has one shape");
-  body(PassShape<Bf16, 192, 128, kIsBackward, kOwnsQueries>{});
-#else
-  const auto with_dims = [&]<class Element>(Element) {
-    if constexpr (!kIsBackward) {
-      if (tiling.dim_v == 64) return body(PassShape<Element, 128, 64, kIsBackward, kOwnsQueries>{});
+// All filling warps of the grid share each gap between two spans.
+__device__ inline void fill_gaps(const PassParams& pass, int warp, int warps) {
+  const Schedule& schedule = pass.schedule;
+  for (int base = 0; base <= schedule.sequence_count; base += kWarpThreads) {
+    const int index = base + lane_index();
+    Interval gap = {0, 0};
+    if (index <= schedule.sequence_count) {
+      if (index > 0)
+        gap.begin = schedule.sequences[index - 1].own.start + schedule.sequences[index - 1].own.length;
+      gap.end = schedule.sequences[index].own.start;
     }
-    if (dim == 128) return body(PassShape<Element, 128, 128, kIsBackward, kOwnsQueries>{});
-    if (dim == 192) return body(PassShape<Element, 192, 128, kIsBackward, kOwnsQueries>{});
-    body(PassShape<Element, 256, 256, kIsBackward, kOwnsQueries>{});
-  };
-  inputs.element == ElementType::kBf16 ? with_dims(Bf16{}) : with_dims(Fp16{});
-#endif
+    for (uint32_t left = __ballot_sync(kAllLanes, gap.begin < gap.end); left; left &= left - 1) {
+      const int begin = __shfl_sync(kAllLanes, gap.begin, __ffs(left) - 1);
+      const int end = __shfl_sync(kAllLanes, gap.end, __ffs(left) - 1);
+#pragma unroll 1
+      for (int token = begin + (warp + warps - begin % warps) % warps; token < end; token += warps) {
+#pragma unroll
+        for (const Fill& fill : pass.fills) {
+          float* row = static_cast<float*>(fill.data) + int64_t{token} * fill.words_per_token;
+#pragma unroll 2
+          for (int word = lane_index(); word < fill.words_per_token; word += kWarpThreads)
+            row[word] = fill.value;
+        }
+      }
+    }
+  }
 }
 
 }  // namespace jax_mla::prefill

@@ -1,13 +1,13 @@
 // The queries' gradient, when blocks that own keys add it up atomically.
 #pragma once
 
-#include "common/wgmma.cuh"
-#include "prefill/matrix.cuh"
+#include "prefill/tile.cuh"
 
 namespace jax_mla::prefill {
 
-// Sums are f32, in fragments as the warps hold them: [heads, tiles, 4 warps, dim / 8, 32 lanes]. Tiles start
-// with their sequence, which a spare tile for each makes room for.
+// Sums are f32, in blocks of 16 rows by 8 columns: [heads, tiles, 4, dim / 8, 128]. Tiles start with their
+// sequence, which a spare tile for each makes room for. Within a block, neighbouring lanes add to
+// neighbouring words: with their four values at once on Hopper, and one at a time on other GPUs.
 struct QuerySums {
   static constexpr int kSlabFragments = kSlabColumns / 8 * kWarpThreads;
   float4* data;
@@ -26,55 +26,45 @@ struct QuerySums {
   }
 };
 
-// One warp's room for a slab of sums, which TMA then adds while the warp goes on.
-union SumStaging {
-  float4 fragments[QuerySums::kSlabFragments];
-  StagingAtom atom;
-};
-
-// A warpgroup's part of one tile's dQ = dS^T K: slab `slab`, and with a dim of 192, half of the last slab
-// too.
-template <class Element, int kDim>
-struct QueryPart {
-  static constexpr int kColumns = kDim == 192 ? 96 : kSlabColumns;
-  int slab;
-  float sums[kColumns / 2];
-
-  explicit __device__ QueryPart(int slab) : slab(slab) {}
-
-  template <class Swap, class Keys>
-  __device__ void start(const Swap& d_scores, const Keys& keys) {
-    const int to_last_half = (2 - slab) * Keys::kSlabStride + slab * kSlabBytes / 2;
-    const auto left = summed_over_rows(d_scores.at(), 0);
-    const auto right = summed_over_rows(keys.at(0, slab), kColumns > kSlabColumns ? to_last_half : 0);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int step = 0; step < Keys::kRows / 16; ++step) {
-      wgmma<Element>(sums, left + 16 * step * kSlabBytes, right + 16 * step * kSlabBytes, step > 0);
-    }
-    wgmma_commit();
+// Scales and rounds one tile of the summed gradient of the queries. A warp takes 16 rows.
+template <class Element, bool kHopper>
+__global__ void __launch_bounds__(kWarpgroupThreads)
+    round_sums(const QuerySums sums, const Schedule schedule, const Matrix dq, const int dim,
+               const float scale) {
+  __shared__ StagingAtom staging[4];
+  const int heads = dq.nope.heads, head = blockIdx.x % heads, tile = blockIdx.x / heads, warp = warp_index();
+  // Tokens up to the next sequence go with this one, and those before the first with an imagined one. Their
+  // sums are zero.
+  const auto start_of = [&](int sequence) {
+    return sequence < 0 ? 0 : schedule.sequences[sequence].other.start;
+  };
+  int sequence = -1;
+  for (int end = schedule.sequence_count; sequence + 1 < end;) {
+    const int middle = (sequence + end) / 2;
+    (QuerySums::first_tile(middle, start_of(middle)) <= tile ? sequence : end) = middle;
   }
+  const int first_token = start_of(sequence) +
+                          (tile - QuerySums::first_tile(sequence, start_of(sequence))) * kSumRows + 16 * warp;
+  const int end_token = start_of(sequence + 1);
+  if (first_token >= end_token) return;
+  const auto row = [&](int token) { return token < end_token ? token * heads + head : -1; };
+  const int rows[2] = {row(first_token + lane_row()), row(first_token + 8 + lane_row())};
 
-  // Atomics from registers hold up the loads from shared memory behind them, so `staging` is used if there is
-  // any.
-  template <bool kStaged>
-  __device__ void add_to(float4* of_warp, SumStaging* staging) const {
-    const auto fragment = [&](int block) { return reinterpret_cast<const float4*>(sums)[block]; };
-    float4* const whole = of_warp + slab * QuerySums::kSlabFragments;
+  const float4* source = sums.of_warp(head, tile, warp, dim);
+  for (int column = 0; column < dim; column += kSlabColumns) {
+    float values[kSlabColumns / 2];
 #pragma unroll
     for (int block = 0; block < 8; ++block) {
-      if constexpr (kStaged) {
-        staging->fragments[block * kWarpThreads + lane_index()] = fragment(block);
+      const float4* const own = source + (column / 8 + block) * kWarpThreads;
+      if constexpr (kHopper) {
+        reinterpret_cast<float4*>(values)[block] = __ldcs(own + lane_index());
       } else {
-        add_atomically(whole + lane_index() + block * kWarpThreads, fragment(block));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) values[4 * block + i] = __ldcs(&own->x + i * kWarpThreads + lane_index());
       }
     }
-    if constexpr (kStaged) add_from_shared(whole, staging->fragments);
-    float4* const half = of_warp + (4 + slab) * QuerySums::kSlabFragments / 2 + lane_index();
-#pragma unroll
-    for (int block = 8; block < kColumns / 8; ++block)
-      add_atomically(half + (block - 8) * kWarpThreads, fragment(block));
+    store_tile<Element>(dq, values, {scale, scale}, rows, column, staging[warp]);
   }
-};
+}
 
 }  // namespace jax_mla::prefill

@@ -16,6 +16,13 @@ struct Work {
   Interval seen_by_all;  // Other rows that need no mask.
   const TileClass* classes;
 
+  template <int kOtherRows>
+  __device__ TileClass class_of(int tile) const {
+    if (tile >= range.end) return kSkipped;
+    if (classes != nullptr) return classes[tile];
+    return seen_by_all.covers(tile * kOtherRows, kOtherRows) ? kUnmasked : kMasked;
+  }
+
   // The index in [tokens, heads] of row `row` of the tile, or -1 past the end of the sequence.
   __device__ int row_index(int row, int heads) const {
     return first_row + row < own.length ? (own.start + first_row + row) * heads + head : -1;
@@ -46,12 +53,12 @@ __device__ inline void mask_scores(float (&scores)[kFloats], const Schedule& sch
     if (!__all_sync(kAllLanes, rows.covers(first_other, 2 * kFloats)))
       mask_row(scores, half, visible_bits(first_other, rows));
     const Tag own = schedule.own_tags[work.own.start + min(work.first_row + row, work.own.length - 1)];
-    const Interval seen = visible_from(own.position, schedule.rule);
+    const VisiblePositions seen(own.position, schedule.rule);
 #pragma unroll
     for (int i = 2 * half; i < kFloats; i += 4) {
       const int4 pair = *reinterpret_cast<const int4*>(tags + column_of(i) + lane_column());
-      if (pair.x != own.segment || pair.y < seen.begin || pair.y >= seen.end) scores[i] = -INFINITY;
-      if (pair.z != own.segment || pair.w < seen.begin || pair.w >= seen.end) scores[i + 1] = -INFINITY;
+      if (pair.x != own.segment || !seen.has(pair.y)) scores[i] = -INFINITY;
+      if (pair.z != own.segment || !seen.has(pair.w)) scores[i + 1] = -INFINITY;
     }
   }
 }

@@ -26,7 +26,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 def choose_backend(
     implementation: Implementation | None,
     why_unsupported: Callable[[], str | None],
-    needs_hopper: bool = True,
+    needs_hopper: bool = False,
 ) -> Backend:
     """`why_unsupported` gives the reason, if any, why the kernels cannot take this call's arguments."""
     if implementation not in (None, *get_args(Implementation)):

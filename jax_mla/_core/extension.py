@@ -45,6 +45,11 @@ def why_not_hopper() -> str | None:
     return f"this kernel needs a Hopper GPU (compute capability 9.0), and {cause}"
 
 
+def takes_hopper() -> bool:
+    """Whether calls that are traced now get Hopper's kernels, and not the sm_80 ones."""
+    return why_not_hopper() is None
+
+
 @functools.cache
 def why_unavailable() -> str | None:
     """None once the kernels are ready. Without a GPU they count as ready, to allow lowering for one."""

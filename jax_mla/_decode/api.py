@@ -150,9 +150,7 @@ def flash_mla_with_kvcache(
     scale = checks.static_scale("softmax_scale", softmax_scale, queries.dim)
     dim_v = checks.value_dim("head_dim_v", head_dim_v, queries.dim)
     settings = DecodeSettings(queries.dim, dim_v, scale, rule, tuple(formats), contiguous, invariant)
-    backend = choose_backend(
-        implementation, lambda: cuda.why_unsupported(operands, settings), needs_hopper=False
-    )
+    backend = choose_backend(implementation, lambda: cuda.why_unsupported(operands, settings))
     out, lse = attend(operands, settings, backend)
     return (out, lse) if cu_seqlens_q is None else (out.squeeze(1), lse.squeeze(2))
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_mla._cache.call import CACHE_AXES, expect_few_enough_slots
 from jax_mla._cache.formats import Format
 from jax_mla._core import checks
-from jax_mla._core.extension import why_not_hopper
+from jax_mla._core.extension import takes_hopper
 from jax_mla._core.masks import MaskRule
 from jax_mla._core.operands import Operands, operand
 
@@ -41,7 +41,7 @@ class DecodeSettings:
     contiguous: bool = False
     """Request `i` has page `i`, and no page is spare. The cache is then sharded with the batch."""
     batch_invariant: bool = False
-    hopper: bool = dataclasses.field(default_factory=lambda: why_not_hopper() is None)
+    hopper: bool = dataclasses.field(default_factory=takes_hopper)
 
 
 class PlanOperands(Operands):

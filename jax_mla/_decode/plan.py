@@ -47,7 +47,7 @@ def get_mla_metadata(
     kv_heads = checks.static_int("num_heads_k", num_heads_k, minimum=1)
     checks.expect_at_most("batch * q_len * heads", lengths.size * rows * kv_heads, checks.INT32_MAX)
     checks.expect_at_most("q_len * heads", max(rows, 1) * kv_heads, checks.INT32_MAX)
-    if topk is not None or extension.why_unavailable() or extension.why_not_hopper():
+    if topk is not None or extension.why_unavailable() or not extension.takes_hopper():
         # Only Hopper's dense kernels read a plan.
         return jnp.zeros((0, 2), jnp.int32), jnp.zeros(0, jnp.int32)
     return _plan(PlanOperands(lengths=lengths), rows, kv_heads)

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mla._core.checks import E4M3
-from jax_mla._core.extension import KERNEL_DTYPES
+from jax_mla._core.extension import KERNEL_DTYPES, takes_hopper
 from jax_mla._core.ffi import call_kernel
 from jax_mla._indexer.call import IndexerSettings, ScoreOperands, TopKOperands
 
-MAX_ROW_SCORES = 2**22
+MAX_ROW_SCORES, MAX_ROW_SCORES_SM80 = 2**22, 2**18
 DIM, MAX_HEADS, TILE_KEYS = 128, 64, 64
 
 
@@ -18,6 +18,8 @@ def why_no_top_k(dtype: np.dtype, width: int) -> str | None:
         return f"the top-k kernel takes at most float32, not {dtype}"
     if width > MAX_ROW_SCORES:
         return f"the top-k kernel takes rows of up to {MAX_ROW_SCORES:,} scores, not {width:,}"
+    if width > MAX_ROW_SCORES_SM80 and not takes_hopper():
+        return f"the top-k kernel needs a Hopper GPU for rows of over {MAX_ROW_SCORES_SM80:,} scores, and got {width:,}"
     return None
 
 
@@ -36,15 +38,17 @@ def why_no_indexer(q: jax.Array, keys: jax.Array, width: int) -> str | None:
 def top_k(operands: TopKOperands, k: int) -> jax.Array:
     arrays = operands.replace(scores=operands.scores.astype(jnp.float32)).arrays()
     indices = jax.ShapeDtypeStruct((len(operands.scores), k), jnp.int32)
-    return call_kernel("jax_mla_top_k", arrays, {"indices": indices}, {})["indices"]
+    return call_kernel("jax_mla_top_k", arrays, {"indices": indices}, {"hopper": takes_hopper()})["indices"]
 
 
 def scores(operands: ScoreOperands, settings: IndexerSettings, width: int) -> jax.Array:
     if operands.q.dtype == E4M3 and not settings.kv_format.is_quantised:
         operands = operands.replace(q=operands.q.astype(operands.keys.dtype))
+    elif operands.q.dtype == E4M3 and not takes_hopper():
+        operands = operands.replace(q=operands.q.astype(jnp.bfloat16))
     return call_kernel(
         "jax_mla_index_scores",
         operands.arrays(),
         {"scores": jax.ShapeDtypeStruct((len(operands.q), width + -width % TILE_KEYS), jnp.float32)},
-        {"format": settings.kv_format.name, "shares_keys": settings.shares_keys},
+        {"format": settings.kv_format.name, "shares_keys": settings.shares_keys, "hopper": takes_hopper()},
     )["scores"]

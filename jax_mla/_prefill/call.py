@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mla._core import checks
+from jax_mla._core.extension import takes_hopper
 from jax_mla._core.masks import MAX_TOKENS, MaskRule
 from jax_mla._core.operands import Operands, operand
 
@@ -39,7 +40,7 @@ class PrefillSettings:
     """The results that follow `out`: `lse`, and perhaps `max_logits`."""
     attends_itself: bool
     """Every query is also a key with the same segment and position, so no query or key is left out."""
-    hopper: bool = True
+    hopper: bool = dataclasses.field(default_factory=takes_hopper)
 
 
 class PrefillOperands(Operands):

@@ -56,9 +56,7 @@ def flash_mla_sparse_fwd(
         NO_MASK,
         (format_of("kv", shapes.cache, dim, None),),
     )
-    backend = choose_backend(
-        implementation, lambda: decode_cuda.why_unsupported(shapes, settings), needs_hopper=False
-    )
+    backend = choose_backend(implementation, lambda: decode_cuda.why_unsupported(shapes, settings))
     out, lse, max_logits = sparse_prefill(operands, settings, backend)
     return out, jax.lax.stop_gradient(max_logits), lse
 
@@ -86,7 +84,9 @@ def sparse_attention_probs(
     product = Probabilities(**operands.arrays(), lse=checked_lse.astype(jnp.float32))
     scale = checks.static_scale("sm_scale", sm_scale, operands.rows.shape[1])
     return probabilities(
-        product, scale, choose_backend(implementation, lambda: cuda.why_unsupported(product))
+        product,
+        scale,
+        choose_backend(implementation, lambda: cuda.why_unsupported(product), needs_hopper=True),
     )
 
 
@@ -127,7 +127,9 @@ def indexer_scores(
         ),
     )
     product.check_sizes()
-    return index_scores(product, choose_backend(implementation, lambda: cuda.why_unsupported(product)))
+    return index_scores(
+        product, choose_backend(implementation, lambda: cuda.why_unsupported(product), needs_hopper=True)
+    )
 
 
 def _indices(indices: ArrayLike, q_len: int) -> jax.Array:

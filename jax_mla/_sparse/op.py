@@ -93,7 +93,7 @@ def _attend(operands: AttentionOperands, settings: DecodeSettings, backend: Back
 def _attend_backward(settings: DecodeSettings, backend: Backend, residuals: Any, cotangents: Any) -> Any:
     operands, out, lse = residuals
     # The forward kernels serve more GPUs than these.
-    backend = choose_backend(None if backend == "by_platform" else backend, lambda: None)
+    backend = choose_backend(None if backend == "by_platform" else backend, lambda: None, needs_hopper=True)
     d_out, delta, d_sink = fold_cotangents(out, lse, cotangents[0], cotangents[1], operands.sink)
     product = AttentionGradients(**operands.replace(sink=None).arrays(), d_out=d_out, lse=lse, delta=delta)
     return gradients_of(operands, **_multiply(product, settings.scale, backend), sink=d_sink)

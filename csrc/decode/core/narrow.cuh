@@ -117,8 +117,7 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
 
   static __device__ void compute_scores(const Problem& problem, Shared& shared, int warp) {
     const int lane = lane_index();
-    const int own_offset = swizzled_offset(lane / 16 * kAtomRows + lane % kAtomRows,
-                                           2 * warp + lane / kAtomRows % 2, Ring::kGroupBytes);
+    const int own_offset = right_fragment_offset(warp, Ring::kGroupBytes);
     Ring& ring = shared.ring;
     typename Ring::Cursor cursor;
     for (int index = 0, copy = 0, is_last = false; !is_last; ++index) {
@@ -217,7 +216,7 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
             if (kFindsLargest) largest[i].update(problem, scores[i]);
             Fragment weights[kKeySteps];
             handoffs[i].rescale[lane_row()] =
-                softmaxes[i].template update<Element>(scores[i], weights, scale_log2, key == first_key);
+                softmaxes[i].template update_eagerly<Element>(scores[i], weights, scale_log2);
 #pragma unroll
             for (int step = 0; step < kKeySteps; ++step)
               handoffs[i].weights[step][lane_index()] = weights[step];

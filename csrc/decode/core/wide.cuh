@@ -12,6 +12,10 @@
 #include "decode/core/wide_values.cuh"
 #include "decode/load/loader.cuh"
 
+#ifndef FENCE0
+#define FENCE0 fence_async_proxy()
+#endif
+
 namespace jax_mla::decode {
 
 template <class Shape>
@@ -153,6 +157,7 @@ struct WideCore : Shape, WideLayout<Shape> {
           Scores scores;
           const auto keys = summed_over_columns(shared.stage(cursor.stage), Ring::kGroupBytes);
           const auto resident = summed_over_columns(shared_address(shared.resident_queries));
+          FENCE0;  // Gathered rows come through the generic proxy, and wgmma reads through the async one.
           cute::warpgroup_arrive();
 #pragma unroll
           for (int slab = 0; slab < kKeySlabs; ++slab) {
@@ -160,6 +165,7 @@ struct WideCore : Shape, WideLayout<Shape> {
             if (slab == part_begin(1)) {
               wgmma_commit();
               if (!landed) ring.full[cursor.stage][1].wait(cursor.phase);
+              FENCE0;
               cute::warpgroup_arrive();
             }
             if (slab == (kFp8 ? 0 : kKeySlabs - 2))
@@ -193,7 +199,7 @@ struct WideCore : Shape, WideLayout<Shape> {
           landed = ring.full[cursor.stage][0].has_completed(cursor.phase);
           Weights weights;
           shared.rescale[previous_stage][row_pair] =
-              softmax.update<Element>(scores, weights, scale_log2, key == first_key);
+              softmax.update_eagerly<Element>(scores, weights, scale_log2);
           store_weights(weights, shared.stage(previous_stage), warp);
           owes_signal = lane == 0;
         }

@@ -72,8 +72,10 @@ struct DirectConverter : KeyWarp<Core> {
       const SharedAddress own = rows + swizzled_offset(lane_row(), lane_column() + half);
 #pragma unroll
       for (int slab = 0; slab < Core::kKeySlabs; ++slab) {
-        const Fragment values = slab < kCodedSlabs ? decode(group.runs[slab], half) : group.tail[half];
-        store_shared(own + slab * kAtomBytes, from_bf16<typename Core::Element>(values).word);
+        using Element = typename Core::Element;
+        const Fragment values = slab < kCodedSlabs ? from_bf16<Element>(decode(group.runs[slab], half))
+                                                   : from_tail<Element>(group.tail[half]);
+        store_shared(own + slab * kAtomBytes, values.word);
       }
     }
   }

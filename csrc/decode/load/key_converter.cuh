@@ -111,9 +111,11 @@ struct KeyConverter : KeyWarp<Core> {
     const SharedAddress own[2] = {group + swizzled_offset(lane_index() % kAtomRows, 2 * quarter),
                                   group + swizzled_offset(lane_index() % kAtomRows, 2 * quarter + 1)};
     // Addresses in the two blocks differ by a constant.
-    const SharedAddress to_twin = kPaired ? twin_address(group, problem.schedule.rank() ^ 1) - group : 0;
+    const SharedAddress to_twin =
+        kPaired ? cute::set_block_rank(group, problem.schedule.rank() ^ 1) - group : 0;
     const auto store = [&](int slab, int half, Fragment values) {
-      values = from_bf16<typename Core::Element>(values);
+      using Element = typename Core::Element;
+      values = slab < kCodedSlabs ? from_bf16<Element>(values) : from_tail<Element>(values);
       store_shared(own[half] + slab * kAtomBytes, values.word);
       // The core overwrites this slab with weights, maybe before a copy from it would have finished.
       if (kPaired && slab >= Core::kValueSlabs) {

@@ -3,6 +3,8 @@
 // A block is one warpgroup, which takes a few tokens and one split of the keys. Keys go down a tile, and
 // tokens' heads across, so that a thread sums over heads in its own registers. The blocks of a multiprocessor
 // take turns on the tensor cores by themselves.
+#pragma once
+
 #include "cache/codec.cuh"
 #include "common/copy.cuh"
 #include "common/launch.cuh"
@@ -10,20 +12,21 @@
 #include "indexer/heuristics.h"
 
 namespace jax_mla::indexer {
-namespace {
 
 struct Problem : ScoreParams {
   PagedCache cache;
   int splits, split_keys;
 };
 
-template <class Query, class Key, int kHeads, int kTokens>
+template <bool kHopper, class Query, class Key, int kHeads, int kTokens>
 struct Scorer {
   static constexpr int kColumns = kHeads * kTokens;
   static constexpr bool kIsFp8 = std::is_same_v<Key, E4m3>, kWidens = !std::is_same_v<Query, Key>;
   static constexpr int kQuerySlabs = sizeof(Query), kKeySlabs = sizeof(Key);
   static constexpr int kStages = std::is_same_v<Query, E4m3> || kColumns == 64 ? 4 : 3;
   static constexpr int kKeySlabBytes = kTileKeys * kSlabBytes;
+
+  using Products = float[kColumns / 2];
 
   struct Shared {
     alignas(kAtomBytes) uint8_t queries[kQuerySlabs][kColumns * kSlabBytes];
@@ -114,25 +117,46 @@ struct Scorer {
          ++tile, spare = stage, stage = (stage + 1) % kStages) {
       wait_for_copy_groups<kStages - 2>();
       if constexpr (kWidens) widen(stage);
-      fence_async_proxy();
+      if constexpr (kHopper) fence_async_proxy();
       __syncthreads();
-      float products[kColumns / 2];
-      const auto keys = summed_over_columns(shared_address(kWidens ? shared.widened() : shared.stage(stage)));
-      const auto queries = summed_over_columns(shared_address(shared.queries));
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int step = 0; step < 4 * kQuerySlabs; ++step)
-        wgmma<Query>(products, keys + step_offset(step, kTileKeys), queries + step_offset(step, kColumns),
-                     step > 0);
-      wgmma_commit();
+      Products products;
+      start_products(products, shared_address(kWidens ? shared.widened() : shared.stage(stage)));
       fetch(spare);
       const int row = 16 * warp + lane % 2 * 8 + lane_row();
       const float scale = kIsFp8 && has_scales() ? shared.scales(stage)[row] : 1.f;
-      wgmma_wait(products);
+      if constexpr (kHopper) wgmma_wait(products);
       store_scores(products, scale, first_key + tile * kTileKeys + row, tokens);
     }
     wait_for_copy_groups<0>();
     __syncthreads();
+  }
+
+  __device__ void start_products(Products& products, SharedAddress keys) const {
+    const SharedAddress queries = shared_address(shared.queries);
+    if constexpr (kHopper) {
+      const auto left = summed_over_columns(keys), right = summed_over_columns(queries);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int step = 0; step < 4 * kQuerySlabs; ++step)
+        wgmma<Query>(products, left + step_offset(step, kTileKeys), right + step_offset(step, kColumns),
+                     step > 0);
+      wgmma_commit();
+    } else {
+#pragma unroll
+      for (float& product : products) product = 0.f;
+#pragma unroll
+      for (int step = 0; step < 4 * kQuerySlabs; ++step) {
+        const Fragment left =
+            load_matrices(keys + step / 4 * kKeySlabBytes + fragment_offset(16 * warp, step % 4));
+#pragma unroll
+        for (int column = 0; column < kColumns; column += 16) {
+          const Fragment right = load_matrices(queries + (step / 4 * kColumns + column) * kSlabBytes +
+                                               right_fragment_offset(step % 4));
+          warp_mma<Query>(products + column / 2, left, right.word);
+          warp_mma<Query>(products + column / 2 + 4, left, right.word + 2);
+        }
+      }
+    }
   }
 
   __device__ bool has_scales() const { return problem.table != nullptr || problem.scales != nullptr; }
@@ -204,8 +228,7 @@ struct Scorer {
 
   // The four lanes of a row swap their sums so that each ends with whole ones: of one half, and every other
   // token.
-  __device__ void store_scores(const float (&products)[kColumns / 2], float scale, int key,
-                               uint32_t tokens) const {
+  __device__ void store_scores(const Products& products, float scale, int key, uint32_t tokens) const {
     const auto swap_and_add = [&](float low, float high, int bit) {
       return select(lane & bit, high, low) + __shfl_xor_sync(kAllLanes, select(lane & bit, low, high), bit);
     };
@@ -228,45 +251,45 @@ struct Scorer {
   }
 };
 
-template <class Query, class Key, int kHeads, int kTokens>
+template <bool kHopper, class Query, class Key, int kHeads, int kTokens>
 __global__ void __launch_bounds__(kWarpgroupThreads, kHeads* kTokens == 64 ? 4 : 2)
     score_kernel(const __grid_constant__ Problem problem) {
-  using Block = Scorer<Query, Key, kHeads, kTokens>;
+  using Block = Scorer<kHopper, Query, Key, kHeads, kTokens>;
   const int groups = gridDim.x / problem.splits;
   Block{problem, dynamic_shared<typename Block::Shared>(), int(blockIdx.x % groups) * kTokens,
         int(blockIdx.x / groups) * problem.split_keys}
       .run();
 }
 
-template <class Query, class Key, int kHeads, int kTokens>
+template <bool kHopper, class Query, class Key, int kHeads, int kTokens>
 void launch_shape(const ScoreParams& params, Stream stream) {
   const int groups = ceil_div(params.tokens, kTokens), tiles = params.width / kTileKeys;
   const int split_tiles = split_tiles_for(tiles, groups);
   const Problem problem = {params, PagedCache(params.keys), ceil_div(tiles, split_tiles),
                            split_tiles * kTileKeys};
-  launch<typename Scorer<Query, Key, kHeads, kTokens>::Shared>(
-      score_kernel<Query, Key, kHeads, kTokens>, {groups * problem.splits, kWarpgroupThreads, stream},
-      ordinary(), problem);
+  launch<typename Scorer<kHopper, Query, Key, kHeads, kTokens>::Shared>(
+      score_kernel<kHopper, Query, Key, kHeads, kTokens>,
+      {groups * problem.splits, kWarpgroupThreads, stream}, ordinary(), problem);
 }
 
-template <class Query, class Key>
+template <bool kHopper, class Query, class Key>
 void launch_types(const ScoreParams& params, Stream stream) {
-  if (!params.shares_keys) return launch_shape<Query, Key, kMaxHeads, 1>(params, stream);
-  if (params.heads <= 32) return launch_shape<Query, Key, 32, 8>(params, stream);
-  launch_shape<Query, Key, kMaxHeads, 4>(params, stream);
+  constexpr int kColumns = shared_key_columns(kHopper);
+  if (!params.shares_keys) return launch_shape<kHopper, Query, Key, kMaxHeads, 1>(params, stream);
+  if (params.heads <= 32) return launch_shape<kHopper, Query, Key, 32, kColumns / 32>(params, stream);
+  launch_shape<kHopper, Query, Key, kMaxHeads, kColumns / kMaxHeads>(params, stream);
 }
 
-template <class Query>
-void launch_query_type(const ScoreParams& params, Stream stream) {
-  (params.keys.format == Format::k16Bit ? launch_types<Query, Query> : launch_types<Query, E4m3>)(params,
-                                                                                                  stream);
-}
-
-}  // namespace
-
+template <bool kHopper>
 void launch_scores(const ScoreParams& params, Stream stream) {
-  if (params.element == ElementType::kE4m3) return launch_types<E4m3, E4m3>(params, stream);
-  (params.element == ElementType::kBf16 ? launch_query_type<Bf16> : launch_query_type<Fp16>)(params, stream);
+  const auto launch_for = [&]<class Query>(Query) {
+    (params.keys.format == Format::k16Bit ? launch_types<kHopper, Query, Query>
+                                          : launch_types<kHopper, Query, E4m3>)(params, stream);
+  };
+  if (params.element == ElementType::kBf16) return launch_for(Bf16{});
+  if (params.element == ElementType::kFp16) return launch_for(Fp16{});
+  if constexpr (kHopper) return launch_for(E4m3{});
+  throw std::invalid_argument("only Hopper's kernels take FP8 queries");
 }
 
 }  // namespace jax_mla::indexer

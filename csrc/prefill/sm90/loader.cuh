@@ -1,36 +1,16 @@
 // The warpgroup that claims work and loads tiles, for every pass.
-//
-// Each side has a *key-wide* matrix (q or k), and a *value-wide* one (v or the output's gradient).
 #pragma once
 
-#include "prefill/matrix.cuh"
-#include "prefill/schedule.cuh"
+#include "prefill/isolation.cuh"
+#include "prefill/sm90/reader.cuh"
 
-namespace jax_mla::prefill {
+namespace jax_mla::prefill::sm90 {
 
 constexpr int kMathWarps = 8;
 constexpr int kMathThreads = kMathWarps * kWarpThreads;
 constexpr int kThreads = kMathThreads + kWarpgroupThreads;
 
-// An output, and what its rows outside all sequences hold.
-struct Fill {
-  void* data;
-  int words_per_token;
-  float value;
-};
-
-inline Fill zero_fill(const Columns& part) { return {part.data, part.heads * part.width / 2, 0.f}; }
-
-struct LoadParams {
-  Schedule schedule;
-  int own_heads;
-  int group;  // Query heads per kv head.
-  int section_tokens;
-  int64_t most_items;
-  const float* other_statistics[2];  // [tokens, heads], copied with each tile when the queries are streamed
-  Fill fills[3];
-  MatrixReader own[2], other[2];
-};
+using Loads = LoadParams<MatrixReader>;
 
 template <class Shape>
 struct Pipeline {
@@ -38,12 +18,7 @@ struct Pipeline {
   static constexpr int kOtherRows = Shape::kOtherRows;
   using Cursor = RingCursor<kStages>;
 
-  // What comes with a key-wide tile.
-  struct alignas(16) TileInfo {
-    Tag tags[kOtherRows];
-    float statistics[2][Shape::kOwnsQueries ? 1 : kOtherRows];
-    int first_row, head, needs_mask;
-  };
+  using Info = TileInfo<Shape>;  // It comes with the key-wide tile.
 
   // The key-wide tile, and in the backward pass the value-wide one after it.
   using OwnKeyWide = Tile<Shape::kOwnRows, Shape::kDim>;
@@ -51,12 +26,13 @@ struct Pipeline {
   Tile<Shape::kOwnRows, Shape::kDim + (Shape::kIsBackward ? Shape::kDimV : 0)> own;
   Tile<kOtherRows, Shape::kDim> keywide[kStages];
   Tile<kOtherRows, Shape::kDimV> valuewide[kStages];
-  TileInfo infos[kStages];
+  Info infos[kStages];
   // The scheduler is at most three items ahead of the one whose result is being stored.
   Work works[4];
   Barrier own_full, own_empty, work_ready, may_claim;
   Barrier full[2][kStages], empty[2][kStages];  // Key-wide, then value-wide.
-  Barrier swapped[kStages];                     // Between the warpgroups of the backward pass.
+  Barrier landed[2][kStages];  // Takes the place of `full` for TMA while tiles are being isolated.
+  Barrier swapped[kStages];    // Between the warpgroups of the backward pass.
 
   __device__ void init() {
     for (Barrier* barrier : {&own_full, &work_ready, &may_claim}) barrier->init(1);
@@ -64,6 +40,7 @@ struct Pipeline {
     for (Barrier& barrier : swapped) barrier.init(kMathWarps);
     for (int which = 0; which < 2; ++which) {
       for (Barrier& barrier : full[which]) barrier.init(1);
+      for (Barrier& barrier : landed[which]) barrier.init(1);
       for (Barrier& barrier : empty[which]) barrier.init(kMathWarps);
     }
   }
@@ -81,15 +58,15 @@ class Loader {
   static constexpr int kOtherRows = Shape::kOtherRows;
 
  public:
-  __device__ Loader(const LoadParams& loads, Pipe& pipe) : loads(loads), pipe(pipe) {}
+  __device__ Loader(const Loads& loads, Pipe& pipe) : loads(loads), pipe(pipe) {}
 
   __device__ void run(int warp) {
     if (warp == 0) {
       load_own_tiles();
     } else if (warp == 1) {
-      stream_other_tiles();
+      loads.isolates ? stream_other_tiles<true>() : stream_other_tiles<false>();
     } else {
-      fill_gaps(2 * blockIdx.x + warp - 2, 2 * gridDim.x);
+      fill_gaps(loads, 2 * blockIdx.x + warp - 2, 2 * gridDim.x);
     }
   }
 
@@ -122,6 +99,7 @@ class Loader {
     }
   }
 
+  template <bool kIsolates>
   __device__ void stream_other_tiles() {
     for (int item = 0;; ++item) {
       pipe.work_ready.wait(item & 1);
@@ -135,30 +113,26 @@ class Loader {
       for (; tiles_left > 0; ++head) {
         for (int base = warp_uniform(work.range.begin); base < warp_uniform(work.range.end);
              base += kWarpThreads) {
-          const TileClass own_class = classify(work, base + lane_index());
+          const TileClass own_class = work.class_of<kOtherRows>(base + lane_index());
           const uint32_t masked = __ballot_sync(kAllLanes, own_class == kMasked);
           for (uint32_t left = __ballot_sync(kAllLanes, own_class != kSkipped); left; left &= left - 1) {
             pipe.may_claim.arrive_if(tiles_left-- == claim_at && lane_index() == 0);
             const int lane = __ffs(left) - 1;
-            load_other_tile(span, (base + lane) * kOtherRows, head, masked >> lane & 1);
+            load_other_tile<kIsolates>(span, (base + lane) * kOtherRows, head, masked >> lane & 1);
           }
         }
       }
     }
   }
 
-  static __device__ TileClass classify(const Work& work, int tile) {
-    if (tile >= work.range.end) return kSkipped;
-    if (work.classes != nullptr) return work.classes[tile];
-    return work.seen_by_all.covers(tile * kOtherRows, kOtherRows) ? kUnmasked : kMasked;
-  }
-
+  template <bool kIsolates>
   __device__ void load_other_tile(const Span& span, int first_row, int head, bool needs_mask) {
     const int stage = cursor.stage;
-    typename Pipe::TileInfo& info = pipe.infos[stage];
+    typename Pipe::Info& info = pipe.infos[stage];
+    auto& landed = kIsolates ? pipe.landed : pipe.full;
     pipe.empty[0][stage].wait(cursor.previous_phase());
     if (elect_one()) {
-      loads.other[0].copy(pipe.keywide[stage], span, first_row, head, pipe.full[0][stage]);
+      loads.other[0].copy(pipe.keywide[stage], span, first_row, head, landed[0][stage]);
       info.first_row = first_row;
       info.head = head;
       info.needs_mask = needs_mask;
@@ -166,60 +140,35 @@ class Loader {
     const bool needs_tags = needs_mask && loads.schedule.other_tags != nullptr;
     if (needs_tags || !Shape::kOwnsQueries) {
 #pragma unroll
-      for (int pass = 0; pass < kOtherRows / kWarpThreads; ++pass) {
-        const int row = pass * kWarpThreads + lane_index(), token = span.start + first_row + row;
-        const bool exists = first_row + row < span.length;
-        if (needs_tags) copy_value_async(info.tags[row], loads.schedule.other_tags + token, exists);
-        if constexpr (!Shape::kOwnsQueries) {
-          const int index = token * loads.own_heads * loads.group + head;
-          copy_value_async(info.statistics[0][row], loads.other_statistics[0] + index, exists);
-          copy_value_async(info.statistics[1][row], loads.other_statistics[1] + index, exists);
-        }
-      }
-      pipe.full[0][stage].track_async_copies();
+      for (int pass = 0; pass < kOtherRows / kWarpThreads; ++pass)
+        copy_row_info(info, loads, span, first_row, pass * kWarpThreads + lane_index(), head, needs_tags);
+      landed[0][stage].track_async_copies();
     }
     __syncwarp();
-    if (elect_one()) pipe.full[0][stage].arrive_expecting(sizeof(pipe.keywide[0]));
+    if (elect_one()) landed[0][stage].arrive_expecting(sizeof(pipe.keywide[0]));
 
     pipe.empty[1][stage].wait(cursor.previous_phase());
     if (elect_one()) {
-      loads.other[1].copy(pipe.valuewide[stage], span, first_row, head, pipe.full[1][stage]);
-      pipe.full[1][stage].arrive_expecting(sizeof(pipe.valuewide[0]));
+      loads.other[1].copy(pipe.valuewide[stage], span, first_row, head, landed[1][stage]);
+      landed[1][stage].arrive_expecting(sizeof(pipe.valuewide[0]));
     }
+    if constexpr (kIsolates) isolate_and_publish(needs_mask);
     cursor.advance();
   }
 
-  // All filling warps of the grid share each gap between two spans.
-  __device__ void fill_gaps(int warp, int warps) const {
-    const Schedule& schedule = loads.schedule;
-    for (int base = 0; base <= schedule.sequence_count; base += kWarpThreads) {
-      const int index = base + lane_index();
-      Interval gap = {0, 0};
-      if (index <= schedule.sequence_count) {
-        if (index > 0)
-          gap.begin = schedule.sequences[index - 1].own.start + schedule.sequences[index - 1].own.length;
-        gap.end = schedule.sequences[index].own.start;
-      }
-      for (uint32_t left = __ballot_sync(kAllLanes, gap.begin < gap.end); left; left &= left - 1) {
-        const int begin = __shfl_sync(kAllLanes, gap.begin, __ffs(left) - 1);
-        const int end = __shfl_sync(kAllLanes, gap.end, __ffs(left) - 1);
+  __device__ void isolate_and_publish(bool needs_mask) {
+    const int stage = cursor.stage;
+    for (const auto& landed : pipe.landed) landed[stage].wait(cursor.phase);
 #pragma unroll 1
-        for (int token = begin + (warp + warps - begin % warps) % warps; token < end; token += warps) {
-#pragma unroll
-          for (const Fill& fill : loads.fills) {
-            float* row = static_cast<float*>(fill.data) + int64_t{token} * fill.words_per_token;
-#pragma unroll 2
-            for (int word = lane_index(); word < fill.words_per_token; word += kWarpThreads)
-              row[word] = fill.value;
-          }
-        }
-      }
-    }
+    for (int row = lane_index(); needs_mask && row < kOtherRows; row += kWarpThreads)
+      isolate_row(pipe.keywide[stage], pipe.valuewide[stage], pipe.infos[stage], row);
+    fence_async_proxy();
+    for (auto& full : pipe.full) full[stage].arrive_as_warp();
   }
 
-  const LoadParams& loads;
+  const Loads& loads;
   Pipe& pipe;
   typename Pipe::Cursor cursor;
 };
 
-}  // namespace jax_mla::prefill
+}  // namespace jax_mla::prefill::sm90

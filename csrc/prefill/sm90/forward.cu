@@ -1,11 +1,11 @@
 // The forward pass. Two warpgroups own 64 queries each and take turns on the tensor cores: one computes its
 // next scores and its last tile's values while the other does its softmax. The turns run on from one item
 // into the next, so storing a result overlaps with products too.
-#include "common/softmax.cuh"
 #include "common/wgmma.cuh"
-#include "prefill/pass.cuh"
+#include "prefill/forward.cuh"
+#include "prefill/sm90/kernel.cuh"
 
-namespace jax_mla::prefill {
+namespace jax_mla::prefill::sm90 {
 namespace {
 
 template <class Shape_>
@@ -27,19 +27,11 @@ struct Forward {
   using Weights = Fragment[kKeySteps];
   using Output = float[Shape::kDimV / 2];
 
-  struct Problem {
-    float scale, scale_log2;
-    const float* sink;
-    Matrix out;
-    float* lse;
-    float* max_logits;
-    LoadParams loads;
-  };
+  using Problem = ForwardProblem<MatrixReader>;
 
   struct Shared {
     Pipe pipe;
     StagingAtom staging[kMathWarps];
-    // Each thread's largest scores. Seldom wanted, and so not worth registers.
     float2 largest[kMathThreads];
   };
 
@@ -53,13 +45,12 @@ struct Forward {
     typename Pipe::Cursor keys, values;
 
     int item = 0;
-    int tiles_left = take_queries(queries, pipe, item, warp);
-    if (tiles_left == 0) return;
+    int tiles = take_queries(queries, pipe, item, warp);
+    if (tiles == 0) return;
     if (warpgroup == 1) signal_threads(kFirstTurnBarrier, kMathThreads);
     // The first turn has no values and the last no keys. Their products run on whatever is there, unused.
-    bool has_values = false, first_keys = true, first_values = true;
-    while (true) {
-      const bool has_keys = tiles_left > 0;
+    for (int key_tile = 0, value_tile = 0;;) {
+      const bool first_keys = key_tile == 0, has_keys = tiles > 0, has_values = item > 0 || !first_keys;
       if (has_keys) pipe.full[0][keys.stage].wait(keys.phase);
       if (has_values) pipe.full[1][values.stage].wait(values.phase);
       const auto& info = pipe.infos[keys.stage];
@@ -67,21 +58,56 @@ struct Forward {
 
       Scores scores;
       const auto resident_queries = summed_over_columns(pipe.own_keywide().at(64 * warpgroup));
-      const auto key_tile = summed_over_columns(pipe.keywide[keys.stage].at());
-      const auto value_tile = summed_over_rows(pipe.valuewide[values.stage].at(), kKeys * kSlabBytes);
+      const auto key_rows = summed_over_columns(pipe.keywide[keys.stage].at());
+      const auto value_rows = summed_over_rows(pipe.valuewide[values.stage].at(), kKeys * kSlabBytes);
       sync_threads(kFirstTurnBarrier + warpgroup, kMathThreads);
       wgmma_begin(output);
-      multiply_keys(scores, queries, resident_queries, key_tile);
+      multiply_keys(scores, queries, resident_queries, key_rows);
 #pragma unroll
       for (int step = 0; step < kKeySteps; ++step) {
         // Handing over a little early hides the other warpgroup's start.
         if (step == kKeySteps - 2) signal_threads(kFirstTurnBarrier + 1 - warpgroup, kMathThreads);
-        wgmma<Element>(output, weights[step], value_tile + 16 * step * kSlabBytes, step > 0 || !first_values);
+        wgmma<Element>(output, weights[step], value_rows + 16 * step * kSlabBytes,
+                       step > 0 || value_tile > 0);
       }
       wgmma_commit();
       wgmma_wait<1>(scores);
+#if ORDER >= 2
+      if (needs_mask) [[unlikely]]
+        mask_scores(scores, problem.loads.schedule, pipe.work(item), 16 * warp, info.first_row, info.tags);
+      pipe.empty[0][keys.stage].arrive_as_warp();
+      if (kRegisterSlabs < kSlabs && key_tile + 1 == tiles) pipe.own_empty.arrive_as_warp();
+      keys.advance();
+      float2& largest = shared.largest[warp * kWarpThreads + lane_index()];
+      float factors[2];
+      if (first_keys) [[unlikely]] {
+        if (item > 0) problem.finish_rows(pipe.work(item - 1), 16 * warp, softmax, largest, factors);
+        softmax = {};
+      }
+      problem.track_largest(largest, scores, first_keys);
+      const float2 rescale = softmax.update(scores, problem.scale_log2);
+      pin_registers(scores);
+      wgmma_wait(output);
+      if (has_values) {
+        pipe.empty[1][values.stage].arrive_as_warp();
+        values.advance();
+      }
+      if (first_keys) [[unlikely]] {
+        if (item > 0) {
+          store_output(problem, shared, pipe.work(item - 1), output, factors, warp);
+        }
+        if (!has_keys) return;
+      } else {
+        rescale_rows(output, rescale);
+      }
+      to_fragments<Element>(weights, scores);
+#else
       if (!needs_mask) pipe.empty[0][keys.stage].arrive_as_warp();
-      if (kRegisterSlabs < kSlabs && tiles_left == 1) pipe.own_empty.arrive_as_warp();
+      if (kRegisterSlabs < kSlabs && key_tile + 1 == tiles) pipe.own_empty.arrive_as_warp();
+#if ORDER == 1
+      float2 top = {row_max(largest_of(scores, 0)), row_max(largest_of(scores, 1))};
+      asm volatile("" : "+f"(top.x), "+f"(top.y));
+#endif
       wgmma_wait(output);
       if (has_values) {
         pipe.empty[1][values.stage].arrive_as_warp();
@@ -90,24 +116,32 @@ struct Forward {
       if (needs_mask) [[unlikely]] {
         mask_scores(scores, problem.loads.schedule, pipe.work(item), 16 * warp, info.first_row, info.tags);
         pipe.empty[0][keys.stage].arrive_as_warp();
+#if ORDER == 1
+        top = {row_max(largest_of(scores, 0)), row_max(largest_of(scores, 1))};
+#endif
       }
       keys.advance();
 
       if (first_keys) [[unlikely]] {
-        if (has_values) store_result(problem, shared, pipe.work(item - 1), output, softmax, warp);
+        if (item > 0) store_result(problem, shared, pipe.work(item - 1), output, softmax, warp);
         if (!has_keys) return;
         softmax = {};
       }
-      if (problem.max_logits != nullptr) [[unlikely]]
-        track_largest(shared, scores, first_keys, warp);
-      const float2 rescale = softmax.update<Element>(scores, weights, problem.scale_log2, first_keys);
+      problem.track_largest(shared.largest[warp * kWarpThreads + lane_index()], scores, first_keys);
+#if ORDER == 1
+      const float2 rescale = softmax.update(scores, problem.scale_log2, top);
+      to_fragments<Element>(weights, scores);
+#else
+      const float2 rescale = softmax.update_eagerly<Element>(scores, weights, problem.scale_log2);
+#endif
       if (!first_keys) rescale_rows(output, rescale);
+#endif
 
-      has_values = true;
-      first_values = first_keys;
-      first_keys = --tiles_left == 0;
-      if (first_keys) [[unlikely]]
-        tiles_left = take_queries(queries, pipe, ++item, warp);
+      value_tile = key_tile++;
+      if (key_tile == tiles) [[unlikely]] {
+        key_tile = 0;
+        tiles = take_queries(queries, pipe, ++item, warp);
+      }
     }
   }
 
@@ -140,47 +174,29 @@ struct Forward {
     wgmma_commit();
   }
 
-  static __device__ void track_largest(Shared& shared, const Scores& scores, bool first, int warp) {
-    float2& largest = shared.largest[warp * kWarpThreads + lane_index()];
-    const float2 before = first ? float2{-INFINITY, -INFINITY} : largest;
-    largest = {fmaxf(before.x, largest_of(scores, 0)), fmaxf(before.y, largest_of(scores, 1))};
-  }
-
   static __device__ void store_result(const Problem& problem, Shared& shared, const Work& work,
                                       const Output& output, OnlineSoftmax& softmax, int warp) {
-    if (work.invalid) softmax.invalidate();
-    const float sink = problem.sink == nullptr ? -INFINITY : __ldg(problem.sink + work.head);
     float factors[2];
-    int rows[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const RowTotal total = softmax.total(half);
-      rows[half] = work.row_index(16 * warp + 8 * half + lane_row(), problem.loads.own_heads);
-      factors[half] = total.normaliser() * sink_factor(sink, total.log2_sum_exp());
-      const bool leads = rows[half] >= 0 && lane_column() == 0;
-      if (leads) problem.lse[rows[half]] = total.log2_sum_exp() * kLn2;
-      if (problem.max_logits != nullptr) [[unlikely]] {
-        const float2 own = shared.largest[warp * kWarpThreads + lane_index()];
-        const float largest = row_max(half ? own.y : own.x) * problem.scale;
-        if (leads) problem.max_logits[rows[half]] = isnan(total.sum) ? NAN : largest;
-      }
-    }
-    store_tile<Element>(problem.out, output, factors, rows, 0, shared.staging[warp]);
+    problem.finish_rows(work, 16 * warp, softmax, shared.largest[warp * kWarpThreads + lane_index()],
+                        factors);
+    store_output(problem, shared, work, output, factors, warp);
+  }
+
+  static __device__ void store_output(const Problem& problem, Shared& shared, const Work& work,
+                                      const Output& output, const float (&factors)[2], int warp) {
+    const auto row = [&](int half) {
+      return work.row_index(16 * warp + 8 * half + lane_row(), problem.loads.own_heads);
+    };
+    report_non_finite(problem.loads, output);
+    store_tile<Element>(problem.out, output, factors, {row(0), row(1)}, 0, shared.staging[warp]);
   }
 };
 
 }  // namespace
 
 void launch_forward(const ForwardParams& params, Stream stream) {
-  with_pass_shape<false, true>(params, [&]<class Shape>(Shape) {
-    LoadParams loads = make_load_params<Shape>(params, nullptr, 2 * (params.k.width() + params.v.width()));
-    loads.fills[0] = zero_fill(params.out.nope);
-    loads.fills[1] = {params.lse, loads.own_heads, -INFINITY};
-    if (params.max_logits != nullptr) loads.fills[2] = {params.max_logits, loads.own_heads, -INFINITY};
-    launch_pass<Forward<Shape>>({params.softmax_scale, params.softmax_scale * kLog2E, params.sink, params.out,
-                                 params.lse, params.max_logits, loads},
-                                stream);
-  });
+  with_pass_shape<false, true, true>(
+      params, [&]<class Shape>(Shape) { launch_math<Forward<Shape>>(params, stream); });
 }
 
-}  // namespace jax_mla::prefill
+}  // namespace jax_mla::prefill::sm90

@@ -1,25 +1,8 @@
-// Moves tiles of a sequence between global memory and a block.
 #pragma once
 
-#include "common/copy.cuh"
-#include "common/store.cuh"
-#include "common/tensor_map.h"
-#include "prefill/params.h"
+#include "prefill/tile.cuh"
 
-namespace jax_mla::prefill {
-
-// A swizzled tile in shared memory, slab after slab.
-template <int kRows_, int kColumns>
-struct alignas(kAtomBytes) Tile {
-  static constexpr int kRows = kRows_;
-  static constexpr int kSlabs = kColumns / kSlabColumns;
-  static constexpr int kSlabStride = kRows * kSlabBytes;
-  uint8_t bytes[kSlabs * kSlabStride];
-
-  __device__ SharedAddress at(int row = 0, int slab = 0) const {
-    return shared_address(bytes) + row * kSlabBytes + slab * kSlabStride;
-  }
-};
+namespace jax_mla::prefill::sm90 {
 
 // Reads tiles through TMA. Rows past the end of a sequence, and columns past the matrix's width,
 // arrive as zeros, so a neighbouring sequence's NaN cannot leak in.
@@ -80,23 +63,4 @@ struct MatrixReader {
   }
 };
 
-// Stores 16 bytes at `column` of a matrix's row, which is token * heads + head, or negative to store nothing.
-__device__ inline void store_vector(const Matrix& matrix, int row, int column, uint4 bytes) {
-  const bool in_rope = column >= matrix.nope.width;
-  const int width = in_rope ? matrix.rope.width : matrix.nope.width;
-  column -= in_rope ? matrix.nope.width : 0;
-  uint16_t* data = static_cast<uint16_t*>(in_rope ? matrix.rope.data : matrix.nope.data);
-  store_if((row >= 0) & (column < width), data + column + int64_t{row} * width, bytes);
-}
-
-// Stores a warp's accumulator from `first_column` on.
-template <class Element, int kFloats>
-__device__ inline void store_tile(const Matrix& matrix, const float (&values)[kFloats],
-                                  const float (&factors)[2], const int (&rows)[2], int first_column,
-                                  StagingAtom& staging) {
-  store_rows<Element>(values, factors, rows, staging, [&](int row, int slab, int vector, uint4 bytes) {
-    store_vector(matrix, row, first_column + slab * kSlabColumns + vector * 8, bytes);
-  });
-}
-
-}  // namespace jax_mla::prefill
+}  // namespace jax_mla::prefill::sm90

@@ -1,0 +1,215 @@
+// The backward passes with mma.sync.
+//
+// Warps form a grid of two columns, which divides every product into parts that are close to square, and so
+// need the fewest reads of shared memory. P and dS pass through shared memory between the products.
+#include "prefill/backward.cuh"
+#include "prefill/sm80/kernel.cuh"
+
+namespace jax_mla::prefill::sm80 {
+namespace {
+
+template <class Shape_, bool kAddsToQueries>
+struct Backward {
+  using Shape = Shape_;
+  using Element = typename Shape::Element;
+  using Problem = BackwardProblem<MatrixReader>;
+  static constexpr bool kOwnsKeys = !Shape::kOwnsQueries;
+  static constexpr int kOwnRows = Shape::kOwnRows, kOtherRows = Shape::kOtherRows;
+  static constexpr int kRowTiles = Shape::kDim > 192 ? 1 : 2;
+  static constexpr int kWarps = 2 * kOwnRows / (16 * kRowTiles), kThreads = kWarps * kWarpThreads;
+  static constexpr int kOtherSteps = kOtherRows / 16, kScoreSteps = kOtherSteps / 2;
+
+#ifndef STAGGER
+#define STAGGER 1
+#endif
+  static constexpr bool kStaggers = STAGGER || !kAddsToQueries;
+  using Scores = float[kRowTiles][8 * kScoreSteps];
+  using Swap = Tile<kOwnRows, 2 * kOtherRows>;  // dS, then P.
+
+  struct Shared {
+    // At the end, these hold their gradients.
+    Tile<kOwnRows, Shape::kDim> keywide;
+    Tile<kOwnRows, Shape::kDimV> valuewide;
+    StreamedTiles<Shape> streamed;
+    Swap swap;
+    TileInfo<Shape> info;
+    Work work;
+  };
+
+  struct Place {
+    int first_row;
+    int column;  // Of the grid.
+    Statistics<Shape> statistics[kRowTiles];
+  };
+
+  static __device__ void run(const Problem& problem, Shared& shared, int warp) {
+    const Work& work = shared.work;
+    problem.loads.own[0].template copy<kThreads>(shared.keywide, work.own, work.first_row, work.head);
+    problem.loads.own[1].template copy<kThreads>(shared.valuewide, work.own, work.first_row, work.head);
+    TileStream<Shape, kThreads> stream(problem.loads, work);
+    // The matrix that is freed first is also used first, which gives each copy the longest to land.
+    if (!kOwnsKeys) stream.copy_valuewide(shared.streamed);
+    stream.copy_keywide(shared.streamed, shared.info);
+    if (kOwnsKeys) stream.copy_valuewide(shared.streamed);
+
+    Place place = {warp / 2 * 16 * kRowTiles, warp % 2};
+#pragma unroll
+    for (int tile = 0; tile < kRowTiles; ++tile)
+      place.statistics[tile].load(problem, work, place.first_row + 16 * tile);
+    float keywide[kRowTiles][Shape::kDim / 4] = {}, valuewide[kRowTiles][Shape::kDimV / 4] = {};
+#pragma unroll 1
+    while (stream.left > 0) {
+      stream.isolate_if_needed(shared.streamed, shared.info);
+      swap_out_weights(problem, shared, stream, place);
+      const int first_query = stream.first_row(), head = stream.head;
+      stream.advance();
+      __syncthreads();
+      if (!kOwnsKeys) stream.copy_valuewide(shared.streamed);
+      accumulate<0>(keywide, shared.swap, shared.streamed.keywide, place);
+      if (kStaggers) {
+        __syncthreads();
+        stream.copy_keywide(shared.streamed, shared.info);
+      }
+      if constexpr (kOwnsKeys) {
+        accumulate<kOtherSteps>(valuewide, shared.swap, shared.streamed.valuewide, place);
+        __syncthreads();
+        if (!kStaggers) stream.copy_keywide(shared.streamed, shared.info);
+        stream.copy_valuewide(shared.streamed);
+      }
+      if constexpr (kAddsToQueries) add_to_queries(problem, shared, first_query, head, warp);
+    }
+
+    __syncthreads();
+    stage_gradient(problem, shared.keywide, keywide, problem.scale, place);
+    if constexpr (kOwnsKeys) stage_gradient(problem, shared.valuewide, valuewide, 1.f, place);
+    __syncthreads();
+    write_tile<kThreads, Shape::kDim>(problem.keywide_gradient, shared.keywide, work,
+                                      problem.loads.own_heads);
+    if constexpr (kOwnsKeys)
+      write_tile<kThreads, Shape::kDimV>(problem.valuewide_gradient, shared.valuewide, work,
+                                         problem.loads.own_heads);
+  }
+
+ private:
+  // Waits for the streamed tile, and leaves its dS and any P in the swap tile.
+  static __device__ void swap_out_weights(const Problem& problem, Shared& shared,
+                                          const TileStream<Shape, kThreads>& stream, const Place& place) {
+    const int first_column = 16 * kScoreSteps * place.column;
+    const Squares<Swap> swap(shared.swap, place.first_row, kScoreSteps * place.column);
+    Scores scores, d_scores;
+    const auto find_d_scores = [&] {
+      multiply_rows<Element>(d_scores, shared.valuewide, place.first_row, shared.streamed.valuewide,
+                             first_column);
+    };
+    if constexpr (!kOwnsKeys) {
+      await_tiles<1>();
+      find_d_scores();
+    }
+    await_tiles<kOwnsKeys && kStaggers>();
+    multiply_rows<Element>(scores, shared.keywide, place.first_row, shared.streamed.keywide, first_column);
+    if (stream.needs_mask()) [[unlikely]] {
+#pragma unroll
+      for (int tile = 0; tile < kRowTiles; ++tile) {
+        mask_scores(scores[tile], problem.loads.schedule, shared.work, place.first_row + 16 * tile,
+                    stream.first_row() + first_column, shared.info.tags + first_column);
+      }
+    }
+    if (kOwnsKeys && kStaggers) await_tiles();
+    Fragment rounded[kRowTiles][kScoreSteps];
+#pragma unroll
+    for (int tile = 0; tile < kRowTiles; ++tile) {
+      place.statistics[tile].find_weights(scores[tile], rounded[tile], problem.scale_log2, shared.info,
+                                          first_column);
+#pragma unroll
+      for (int step = 0; step < kOwnsKeys * kScoreSteps; ++step)
+        swap.store(tile, kOtherSteps + step, rounded[tile][step]);
+    }
+
+    if constexpr (kOwnsKeys) find_d_scores();
+#pragma unroll
+    for (int tile = 0; tile < kRowTiles; ++tile) {
+      // With both gradients of the keys in registers, there is no room for the unrounded weights.
+      const auto weights = [&](int i) {
+        return kOwnsKeys && Shape::kDim == 192 ? rounded_pair<Element>(rounded[tile], i)
+                                               : float2{scores[tile][i], scores[tile][i + 1]};
+      };
+      place.statistics[tile].find_score_gradients(d_scores[tile], weights, shared.info, first_column);
+#pragma unroll
+      for (int step = 0; step < kScoreSteps; ++step)
+        swap.store(tile, step, to_fragment<Element>(d_scores[tile] + 8 * step));
+    }
+  }
+
+  // gradient += weights * streamed rows, with the weights from square `kFirst` of the swap tile on.
+  template <int kFirst, int kFloats, class Other>
+  static __device__ void accumulate(float (&gradient)[kRowTiles][kFloats], const Swap& swap,
+                                    const Other& other, const Place& place) {
+    const Squares<Swap> weights(swap, place.first_row);
+    const Squares<Other, 2> rows(other, 0, 2 * place.column);
+    multiply<Element, kOtherSteps>(
+        gradient, [&](int tile, int step) { return weights.left(tile, kFirst + step); },
+        [&](int step, int square) { return rows.right(step, square); });
+  }
+
+  // Adds dS^T K to the queries' sums. A warp holds the dS of 32 queries, and takes one square of columns at a
+  // time.
+  static __device__ void add_to_queries(const Problem& problem, const Shared& shared, int first_query,
+                                        int head, int warp) {
+    constexpr int kKeySteps = kOwnRows / 16, kGroups = std::min(kWarps / (kOtherRows / 32), 4);
+    constexpr int kQueryTiles = kOtherSteps * kGroups / kWarps, kPerSlab = 4 / kGroups;
+    const int first_tile = warp / kGroups * kQueryTiles, first_square = warp % kGroups * kPerSlab;
+    const Squares<Swap> d_scores(shared.swap, 0, first_tile);
+    Fragment held[kQueryTiles][kKeySteps];
+#pragma unroll
+    for (int i = 0; i < kQueryTiles * kKeySteps; ++i)
+      held[i % kQueryTiles][i / kQueryTiles] = d_scores.left_transposed(i / kQueryTiles, i % kQueryTiles);
+
+    const Work& work = shared.work;
+    const int sum_tile = QuerySums::first_tile(work.sequence, work.other.start) + first_query / kSumRows;
+    constexpr int kBlockFloats = 4 * kWarpThreads, kSquareFloats = 2 * kBlockFloats;
+    float* const target =
+        &problem.dq_sums.of_warp(head, sum_tile, first_query % kSumRows / 16 + first_tile, Shape::kDim)->x +
+        first_square * kSquareFloats + lane_index();
+    const Squares<decltype(shared.keywide), kGroups> keys(shared.keywide, 0, first_square);
+#pragma unroll
+    for (int square = 0; square < Shape::kDim / 16 / kGroups; ++square) {
+      float sums[kQueryTiles][8] = {};
+      multiply<Element, kKeySteps>(
+          sums, [&](int tile, int step) { return held[tile][step]; },
+          [&](int step, int) { return keys.right(step, square); });
+#pragma unroll
+      for (int i = 0; i < kQueryTiles * 8; ++i) {
+        const int across = i / 8 * (Shape::kDim / 16) + square / kPerSlab * 4 + square % kPerSlab;
+        add_atomically(target + across * kSquareFloats + i % 8 * kWarpThreads, sums[i / 8][i % 8]);
+      }
+    }
+  }
+
+  template <int kFloats, class Own>
+  static __device__ void stage_gradient(const Problem& problem, Own& own,
+                                        const float (&gradient)[kRowTiles][kFloats], float factor,
+                                        const Place& place) {
+#pragma unroll
+    for (int tile = 0; tile < kRowTiles; ++tile) {
+      if (!kAddsToQueries) report_non_finite(problem.loads, gradient[tile]);
+      stage_rows<Element>(Squares<Own, 2>(own, place.first_row, 2 * place.column), tile, gradient[tile],
+                          {factor, factor});
+    }
+  }
+};
+
+template <Pass kPass>
+void launch_backward_pass(const BackwardParams& params, Stream stream) {
+  with_pass_shape<true, kPass == Pass::kQueries, false>(
+      params, [&]<class Shape>(Shape) { launch_math<Backward<Shape, kPass == Pass::kAll>>(params, stream); });
+}
+
+}  // namespace
+
+void launch_backward(const BackwardParams& params, Stream stream) {
+  if (params.pass == Pass::kKeys) return launch_backward_pass<Pass::kKeys>(params, stream);
+  if (params.pass == Pass::kQueries) return launch_backward_pass<Pass::kQueries>(params, stream);
+  with_query_sums<false>(params, stream, launch_backward_pass<Pass::kAll>);
+}
+
+}  // namespace jax_mla::prefill::sm80

@@ -1,0 +1,51 @@
+// Tiles of a sequence in shared memory, and the storing of results.
+#pragma once
+
+#include "common/copy.cuh"
+#include "common/store.cuh"
+#include "prefill/params.h"
+
+namespace jax_mla::prefill {
+
+// A swizzled tile in shared memory, slab after slab.
+template <int kRows_, int kColumns>
+struct alignas(kAtomBytes) Tile {
+  static constexpr int kRows = kRows_;
+  static constexpr int kSlabs = kColumns / kSlabColumns;
+  static constexpr int kSlabStride = kRows * kSlabBytes;
+  uint8_t bytes[kSlabs * kSlabStride];
+
+  __device__ SharedAddress at(int row = 0, int slab = 0) const {
+    return shared_address(bytes) + row * kSlabBytes + slab * kSlabStride;
+  }
+};
+
+// What comes with each streamed tile.
+template <class Shape>
+struct alignas(16) TileInfo {
+  Tag tags[Shape::kOtherRows];
+  float statistics[2][Shape::kOwnsQueries ? 1 : Shape::kOtherRows];  // Of streamed queries: log2_sum_exp and
+                                                                     // delta.
+  int first_row, head, needs_mask;
+};
+
+// Stores 16 bytes at `column` of a matrix's row, which is token * heads + head, or negative to store nothing.
+__device__ inline void store_vector(const Matrix& matrix, int row, int column, uint4 bytes) {
+  const bool in_rope = column >= matrix.nope.width;
+  const int width = in_rope ? matrix.rope.width : matrix.nope.width;
+  column -= in_rope ? matrix.nope.width : 0;
+  uint16_t* data = static_cast<uint16_t*>(in_rope ? matrix.rope.data : matrix.nope.data);
+  store_if((row >= 0) & (column < width), data + column + int64_t{row} * width, bytes);
+}
+
+// Stores a warp's accumulator from `first_column` on.
+template <class Element, int kFloats>
+__device__ inline void store_tile(const Matrix& matrix, const float (&values)[kFloats],
+                                  const float (&factors)[2], const int (&rows)[2], int first_column,
+                                  StagingAtom& staging) {
+  store_rows<Element>(values, factors, rows, staging, [&](int row, int slab, int vector, uint4 bytes) {
+    store_vector(matrix, row, first_column + slab * kSlabColumns + vector * 8, bytes);
+  });
+}
+
+}  // namespace jax_mla::prefill
