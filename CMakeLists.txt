@@ -6,24 +6,7 @@ set(JAX_MLA_OPERATIONS cache decode indexer prefill sparse CACHE STRING "The fol
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 
-function(python_value variable expression)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c "from importlib.metadata import distribution; print(${expression})"
-    OUTPUT_VARIABLE value OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-  set(${variable} "${value}" PARENT_SCOPE)
-endfunction()
-
-python_value(CUDAToolkit_ROOT "distribution('nvidia-cuda-nvcc').locate_file('nvidia/cu13')")
-python_value(CUTLASS_INCLUDE "distribution('nvidia-cutlass').locate_file('cutlass_library/source/include')")
-python_value(XLA_INCLUDE "distribution('jaxlib').locate_file('jaxlib/include')")
-python_value(JAXLIB_VERSION "distribution('jaxlib').version")
-python_value(nanobind_ROOT "distribution('nanobind').locate_file('nanobind/cmake')")
-
-set(CMAKE_CUDA_COMPILER "${CUDAToolkit_ROOT}/bin/nvcc")
-string(APPEND CMAKE_CUDA_FLAGS " -L${CUDAToolkit_ROOT}/lib")
-set(CMAKE_CUDA_ARCHITECTURES 90a-real)
-set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
-enable_language(CUDA)
+include(cmake/Toolchain.cmake)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CUDA_STANDARD 20)
 
