@@ -1,7 +1,9 @@
 """Writing, quantising and gathering cache rows."""
 
+import contextlib
 import dataclasses
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +11,16 @@ import torch
 
 import jax_mla
 from benchmarks import timing
-from benchmarks.case import OURS, Chain, Subject, Workload
+from benchmarks.case import OURS, XLA, Chain, Contenders, Subject, Workload
 
 _PAGES, _PAGE_SIZE = 4096, 64
 
 
-def _to_jax(subject: Subject, tensors: Any) -> Any:
-    """The cache functions take no `implementation`. Their portable path is the one that a CPU takes."""
-    arrays = timing.to_jax(tensors)
-    return jax.device_put(arrays, jax.devices("cpu")[0]) if subject.implementation == "xla" else arrays
+def _without_kernels(library: Any) -> contextlib.AbstractContextManager[None]:
+    """The cache functions take no `implementation`. They are portable where the extension is missing."""
+    return timing.traced_afresh(
+        mock.patch.object(library._core.extension, "why_unavailable", lambda: "hidden")
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +28,8 @@ class CacheOperation:
     operation: str
     kv_format: str
     tokens: int
+    sm80: bool = False
+    """Runs as on other GPUs, beside the portable path."""
 
     def prepare(self) -> Workload:
         dim = 576 if self.kv_format in ("bf16", "fp8", "v32") else 512
@@ -32,13 +37,17 @@ class CacheOperation:
 
         def ours(subject: Subject) -> Chain:
             torch.manual_seed(0)
-            return getattr(self, self.operation)(subject, dim)
+            portable = subject.implementation == "xla"
+            with _without_kernels(subject.library) if portable else timing.sm80_kernels(self.sm80):
+                return getattr(self, self.operation)(subject, dim)
 
-        return Workload(self.tokens * (2 * dim + row_bytes), 0, {OURS: ours})
+        contenders: Contenders = {OURS: ours}
+        if self.sm80:
+            contenders[XLA] = lambda subject: ours(Subject(subject.library, "xla", calls=16))
+        return Workload(self.tokens * (2 * dim + row_bytes), 0, contenders)
 
     def _values(self, subject: Subject, dim: int) -> list[Any]:
-        return _to_jax(
-            subject,
+        return timing.to_jax(
             [
                 (timing.normal(self.tokens // _PAGE_SIZE, _PAGE_SIZE, 1, dim),)
                 for _ in range(subject.calls or 6)
@@ -52,9 +61,7 @@ class CacheOperation:
         )
 
     def gather(self, subject: Subject, dim: int) -> Chain:
-        table = _to_jax(
-            subject, torch.randperm(self.tokens // _PAGE_SIZE, device="cuda").int().reshape(32, -1)
-        )
+        table = timing.to_jax(torch.randperm(self.tokens // _PAGE_SIZE, device="cuda").int().reshape(32, -1))
         caches = [(jax_mla.quantize_k_cache(x, self.kv_format),) for (x,) in self._values(subject, dim)]
 
         def call(cache: Any, table: Any, boundaries: Any) -> Any:
@@ -65,8 +72,7 @@ class CacheOperation:
         return timing.jax_chain(call, caches, table, jnp.arange(33) * (self.tokens // 32))
 
     def write(self, subject: Subject, dim: int) -> Chain:
-        writes = _to_jax(
-            subject,
+        writes = timing.to_jax(
             [
                 (
                     timing.normal(self.tokens, dim - 64),
@@ -106,3 +112,4 @@ def cases(*formats: str) -> list[CacheOperation]:
 
 
 MAIN = cases("bf16", "v32")
+SM80 = [CacheOperation("write", "v32", 128, sm80=True)]

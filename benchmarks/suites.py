@@ -26,6 +26,8 @@ DOCUMENTED: dict[str, Sequence[Case]] = {
     "decode-mixed": serving.MIXED,
     "decode-invariant": [*decode.INVARIANT, *sparse.INVARIANT],
     "decode-sm80": [*decode.SM80, *sparse.SM80],
+    "indexer-sm80": training.SM80,
+    "cache-sm80": cache.SM80,
     "cache": cache.MAIN,
 }
 SUITES = DOCUMENTED | sweep.SUITES

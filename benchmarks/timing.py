@@ -48,17 +48,22 @@ def normal(*shape: int) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def sm80_kernels(forced: bool = True) -> Iterator[None]:
-    """The choice is made while tracing, so no trace may be reused from before or after."""
-    if not forced:
-        yield
-        return
+def traced_afresh(setting: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+    """For a setting that is read while tracing: no trace may be reused from before or after."""
     jax.clear_caches()
     try:
-        with mock.patch.dict(os.environ, JAX_MLA_KERNELS="sm80"):
+        with setting:
             yield
     finally:
         jax.clear_caches()
+
+
+def sm80_kernels(forced: bool) -> contextlib.AbstractContextManager[None]:
+    return (
+        traced_afresh(mock.patch.dict(os.environ, JAX_MLA_KERNELS="sm80"))
+        if forced
+        else contextlib.nullcontext()
+    )
 
 
 def jit(function: Callable[..., Any], implementation: str) -> Any:

@@ -104,6 +104,7 @@ class TopK:
     topk: int
     crowded: bool = False
     """The scores lie between 1000 and 1001, and so share their leading bits."""
+    sm80: bool = False
 
     def prepare(self) -> Workload:
         torch.manual_seed(0)
@@ -117,12 +118,13 @@ class TopK:
         )
 
         def ours(subject: Subject) -> Chain:
-            return timing.jax_chain(
-                lambda x: (
-                    subject.library.top_k_indices(x, self.topk, implementation=subject.implementation),
-                ),
-                layers[: subject.calls],
-            )
+            def call(scores: Any) -> Any:
+                return (
+                    subject.library.top_k_indices(scores, self.topk, implementation=subject.implementation),
+                )
+
+            with timing.sm80_kernels(self.sm80):
+                return timing.jax_chain(call, layers[: subject.calls])
 
         def plain(_: Subject) -> Chain:
             return _in_order(timing.jax_chain(lambda x: jax.lax.top_k(x, self.topk)[1:], layers[:2]))
@@ -140,6 +142,7 @@ class Indexer:
     kv_len: int
     topk: int
     fp8_q: bool = True
+    sm80: bool = False
 
     def prepare(self) -> Workload:
         torch.manual_seed(0)
@@ -179,7 +182,8 @@ class Indexer:
                     subject.library.lightning_indexer(q, k, weights, self.topk, **where, implementation=how),
                 )
 
-            return timing.jax_chain(call, layers[: subject.calls], where, implementation=how)
+            with timing.sm80_kernels(self.sm80):
+                return timing.jax_chain(call, layers[: subject.calls], where, implementation=how)
 
         def plain(_: Subject) -> Chain:
             return _in_order(timing.jax_chain(self.plain_indexer, layers[:2], where, implementation="xla"))
@@ -224,4 +228,11 @@ INDEXER = [
     Indexer(1, 4096, 64, 32768, 2048),
     Indexer(64, 1, 64, 32768, 2048, fp8_q=False),
     Indexer(1, 1, 64, 131072, 2048),
+]
+
+SM80: list[TopK | Indexer] = [
+    TopK(64, 131072, 2048, sm80=True),
+    TopK(4096, 32768, 2048, sm80=True),
+    Indexer(64, 1, 64, 32768, 2048, sm80=True),
+    Indexer(1, 1, 64, 131072, 2048, sm80=True),
 ]
