@@ -1,0 +1,1 @@
+"""The attention layers of DeepSeek V4."""
