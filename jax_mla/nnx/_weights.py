@@ -1,17 +1,22 @@
 """A layer's weights under their Hugging Face names."""
 
+from collections.abc import Container, Mapping
 from typing import Any
 
 import jax
+from flax import nnx
 
-from jax_mla.nnx._checkpoint import Source, Stored, export_weights, load_weights
+from jax_mla.nnx._checkpoint import Checkpoint, Source, Stored, export_weights, load_weights
 from jax_mla.nnx._projections import Projections
+from jax_mla.nnx._v4.weights import stored_tensors
 
 MARKER = "kv_a_proj_with_mqa.weight"
 """Every MLA layer has this tensor, and no other kind of layer does."""
 
 
-def _tensors(layer: Projections) -> dict[str, Stored]:
+def _tensors(layer: nnx.Module, present: Container[str] = ()) -> dict[str, Stored]:
+    if not isinstance(layer, Projections):
+        return stored_tensors(layer, present)
     q_up = "q_b_proj" if layer.q_down else "q_proj"
     modules: dict[str, list[Any]] = {
         "q_a_proj": [layer.q_down],
@@ -39,12 +44,12 @@ def _tensors(layer: Projections) -> dict[str, Stored]:
     return tensors if layer.sinks is None else tensors | {"sinks": Stored([layer.sinks])}
 
 
-def hugging_face_weights(layer: Projections, prefix: str = "") -> dict[str, jax.Array]:
+def hugging_face_weights(layer: nnx.Module, prefix: str = "") -> dict[str, jax.Array]:
     """The layer's weights as `transformers` names and shapes them."""
     return export_weights(_tensors(layer), prefix)
 
 
-def load_hugging_face_weights(layer: Projections, source: Source, prefix: str = "") -> None:
+def load_hugging_face_weights(layer: nnx.Module, source: Source, prefix: str = "") -> None:
     """Sets the layer's weights, or raises and leaves them all as they were.
 
     Args:
@@ -52,4 +57,6 @@ def load_hugging_face_weights(layer: Projections, source: Source, prefix: str = 
       source: A safetensors file, a folder of them, or arrays by name. FP8 weights come with their scales.
       prefix: The layer's name, such as `"model.layers.0.self_attn"`.
     """
-    load_weights(_tensors(layer), source, prefix)
+    arrays = source if isinstance(source, Mapping) else Checkpoint(source)
+    present = {name.removeprefix(prefix).removeprefix(".") for name in arrays if name.startswith(prefix)}
+    load_weights(_tensors(layer, present), arrays, prefix)

@@ -15,10 +15,16 @@ from jax.sharding import PartitionSpec as P
 from safetensors.numpy import save_file
 from support.meshes import largest_transfer, make_mesh, place
 
-from jax_mla.nnx import DeepseekV4Attention, DeepseekV4Config, IndexerConfig, MeshAxes, Yarn
-from jax_mla.nnx._checkpoint import Checkpoint, export_weights
+from jax_mla.nnx import (
+    DeepseekV4Attention,
+    DeepseekV4Config,
+    IndexerConfig,
+    MeshAxes,
+    Yarn,
+    hugging_face_weights,
+)
+from jax_mla.nnx._checkpoint import Checkpoint
 from jax_mla.nnx._v4 import key_lists
-from jax_mla.nnx._v4.weights import stored_tensors
 
 FOLDER = Path(__file__).parent / "fixtures" / "deepseek_v4"
 STORED = dict(np.load(FOLDER / "results.npz"))
@@ -42,10 +48,6 @@ def load(kind):
     return DeepseekV4Attention.from_pretrained(FOLDER, kind, dtype=jnp.float32, implementation="xla")
 
 
-def weights_of(layer, prefix=""):
-    return export_weights(stored_tensors(layer), prefix)
-
-
 def assert_close(actual, expected, limit=2e-5):
     """Each row's error, relative to that row or to the mean one, whichever is longer."""
     actual, expected = (np.atleast_2d(np.asarray(x).astype(np.float64)) for x in (actual, expected))
@@ -66,7 +68,7 @@ def assert_stored_gradients(results, name, limit=2e-5):
     out, gradients, dx = jax.device_get(results)
     assert_close(out, STORED[f"{name}.out"], limit)
     assert_close(dx, STORED[f"{name}.dx"], limit)
-    for key, gradient in weights_of(gradients).items():
+    for key, gradient in hugging_face_weights(gradients).items():
         assert_close(gradient, 0 if "indexer" in key else STORED[f"{name}.gradient.{key}"], limit)
 
 
@@ -202,7 +204,7 @@ def test_indexer_learns_from_its_loss_alone():
     layer = load(SPARSE)
     step = jax.jit(jax.value_and_grad(lambda layer: layer(X, return_indexer_loss=True)[1].mean()))
     first_loss, gradients = step(layer)
-    for key, gradient in weights_of(gradients).items():
+    for key, gradient in hugging_face_weights(gradients).items():
         assert np.any(gradient) == ("indexer" in key)
     for _ in range(20):
         loss, gradients = jax.device_get(step(layer))
@@ -302,7 +304,7 @@ def test_real_dims_in_bf16_and_a_v4_cache(implementation, ratio):
 
 
 def test_transformers_own_names_and_fp8_weights_under_deepseeks(tmp_path):
-    expected = jax.device_get(weights_of(load(SPARSE)))
+    expected = jax.device_get(hugging_face_weights(load(SPARSE)))
     shutil.copy(FOLDER / "config.json", tmp_path)
 
     def assert_loads(tensors):
@@ -310,7 +312,7 @@ def test_transformers_own_names_and_fp8_weights_under_deepseeks(tmp_path):
             {name: np.ascontiguousarray(x) for name, x in tensors.items()}, tmp_path / "model.safetensors"
         )
         loaded = DeepseekV4Attention.from_pretrained(tmp_path, SPARSE, dtype=jnp.float32)
-        jax.tree.map(np.testing.assert_array_equal, weights_of(loaded), expected)
+        jax.tree.map(np.testing.assert_array_equal, hugging_face_weights(loaded), expected)
 
     assert_loads({f"model.layers.1.self_attn.{name}": x for name, x in expected.items()})
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
 from jax_mla.nnx._arguments import checked, integers, labels
-from jax_mla.nnx._checkpoint import Checkpoint, find_layer, load_weights
+from jax_mla.nnx._checkpoint import Checkpoint, find_layer
 from jax_mla.nnx._requests import Requests
 from jax_mla.nnx._sharding import MeshAxes, annotate
 from jax_mla.nnx._v4.cache import DeepseekV4Cache
@@ -19,7 +19,8 @@ from jax_mla.nnx._v4.compressor import Compressor, Indexer
 from jax_mla.nnx._v4.config import DeepseekV4Config
 from jax_mla.nnx._v4.serving import attend_step
 from jax_mla.nnx._v4.training import attend_sequences
-from jax_mla.nnx._v4.weights import MARKERS, WEIGHT_AXES, stored_tensors
+from jax_mla.nnx._v4.weights import MARKERS, WEIGHT_AXES
+from jax_mla.nnx._weights import load_hugging_face_weights
 
 
 class DeepseekV4Attention(nnx.Module):
@@ -84,8 +85,7 @@ class DeepseekV4Attention(nnx.Module):
         options.setdefault("param_dtype", options.get("dtype", jnp.bfloat16))
         options.pop("rngs", None)
         built = nnx.eval_shape(lambda: cls(config, **options, rngs=nnx.Rngs(0)))
-        present = {name.removeprefix(f"{prefix}.") for name in checkpoint}
-        load_weights(stored_tensors(built, present), checkpoint, prefix)
+        load_hugging_face_weights(built, checkpoint, prefix)
         return built
 
     def __call__(
@@ -187,9 +187,13 @@ class DeepseekV4Attention(nnx.Module):
     def project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The queries' latent, the queries, and the rows that are both key and value."""
         q_latent = self.q_norm(self.q_down(x)).astype(self.dtype)
-        q, rows = self.head_norm(self.q_up(q_latent)), self.kv_norm(self.kv_down(x))
-        q, rows = (self.config.rotate(part, positions).astype(self.dtype) for part in (q, rows))
-        return q_latent, q, rows
+
+        def finish(norm: nnx.RMSNorm, vectors: jax.Array) -> jax.Array:
+            return self.config.rotate(norm(vectors), positions).astype(self.dtype)
+
+        # Otherwise the gradient would keep f32 copies of the layer's largest array.
+        q = jax.checkpoint(finish)(self.head_norm, self.q_up(q_latent))
+        return q_latent, q, finish(self.kv_norm, self.kv_down(x))
 
     def reduce_groups(self, out: jax.Array, positions: jax.Array) -> jax.Array:
         """From attention's `out [tokens, heads, head_dim]`, to the input of `output`."""
