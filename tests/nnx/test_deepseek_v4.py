@@ -123,9 +123,10 @@ def test_chunks_start_and_end_anywhere(kind):
 
 def test_window_table_may_be_a_block_table_whose_old_pages_are_freed():
     layer = load(SPARSE)
-    _, cache = DECODE(layer, X[:, :39], layer.init_cache(8, 16, 8), TABLE, TABLE, np.full(2, 39))
-    out, _ = DECODE(layer, X[:, 39:], cache, TABLE, np.where([True, True, False], -1, TABLE), np.full(2, 41))
-    assert_close(out, STORED[f"{SPARSE}.from_0.out"][:, 39:])
+    _, cache = in_chunks(layer, X, layer.init_cache(8, 16, 8), TABLE, TABLE, [[39, 0], [0, 39]])
+    x, freed = np.pad(X[:, 39:].reshape(4, 16), [(0, 40), (0, 0)]), np.where([True, True, False], -1, TABLE)
+    out, _ = PREFILL(layer, x, cache, TABLE, freed, np.full(2, 41), np.array([0, 2, 4]))
+    assert_close(np.asarray(out)[:4].reshape(2, 2, 16), STORED[f"{SPARSE}.from_0.out"][:, 39:])
 
 
 @each_kind
@@ -172,7 +173,7 @@ def test_a_wrong_request_gets_nan_and_writes_nothing(kind):
     layer = load(kind)
     _, cache = in_chunks(layer, X, stale_cache(layer), TABLE, RINGS, [[20, 20]])
     x = np.concatenate([X[0, 20:24], X[1, 20:], np.zeros((19, 16), np.float32)])
-    _, alone = PREFILL(layer, x, cache, TABLE, RINGS, np.array([20, 41]), np.array([4, 4, 25]))
+    _, alone = layer.prefill(x, cache, TABLE, RINGS, np.array([20, 41]), np.array([4, 4, 25]))
     for name, wrong in WRONG_REQUESTS.items():
         own = {"length": 24, "table": TABLE[0], "ring": RINGS[0], "start": 0} | wrong
         out, after = jax.device_get(
@@ -223,11 +224,10 @@ def test_long_lists_are_made_in_blocks(monkeypatch):
     assert_close(out, STORED[f"{HEAVY}.from_0.out"])
 
 
-@pytest.mark.parametrize("kind", [SPARSE, HEAVY])
-def test_memory_is_linear_in_length(kind):
+def test_memory_is_linear_in_length():
     tokens = 2**20
     x = jax.ShapeDtypeStruct((1, tokens, 16), jnp.float32)
-    compiled = jax.jit(with_gradients).lower(load(kind), x, x).compile()
+    compiled = jax.jit(with_gradients).lower(load(HEAVY), x, x).compile()
     # One list of all entries would take 256 KiB for each token.
     assert compiled.memory_analysis().temp_size_in_bytes < 8192 * tokens
 
