@@ -43,6 +43,15 @@ def true_f32_products():
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_compiles():
+    """These programs are long and their arrays tiny. On a GPU they compile as a user's would."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", before or jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @functools.cache
 def load(kind):
     return DeepseekV4Attention.from_pretrained(FOLDER, kind, dtype=jnp.float32, implementation="xla")
@@ -142,7 +151,7 @@ def test_decode_after_a_prompt_of_100000_tokens(kind):
     assert_close(np.concatenate(outs, axis=1), STORED[f"{kind}.after_prompt"], 2e-3)
 
 
-@each_kind
+@pytest.mark.parametrize("kind", [SPARSE, HEAVY])
 def test_packed_documents_stay_apart(kind):
     def pack(rows, filler):
         return np.concatenate([np.full((3, 16), filler), rows[0], np.full((18, 16), filler), rows[1]])[None]
@@ -283,6 +292,8 @@ def random_layer(config, dtype, implementation):
 @pytest.mark.parametrize("ratio", [4, 128])
 def test_real_dims_in_bf16_and_a_v4_cache(implementation, ratio):
     """Against the portable path in f32. The indexer keeps every entry, so rounding cannot sway it."""
+    if implementation == "xla" and ratio == 128:
+        pytest.skip("the sparse layer covers the portable path's dtypes and formats")
     indexer = IndexerConfig(heads=2, dim=128, topk=512) if ratio == 4 else None
     config = DeepseekV4Config(
         32, heads=4, q_rank=16, output_groups=2, output_rank=16, compress_ratio=ratio, indexer=indexer
