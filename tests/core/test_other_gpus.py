@@ -1,4 +1,4 @@
-"""The kernels for GPUs other than Hopper, which any GPU can be made to run."""
+"""A sample of the kernels for GPUs other than Hopper. With JAX_MLA_KERNELS=sm80, all other tests run them too."""
 
 import re
 import warnings
@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 from support import mask_cases as masks
 from support import sparse_cases as sparse
+from support import top_k_cases
 from support import training_cases as training
 from support.decode_cases import check_ragged, make_case, spoil_unseen
-from support.format_oracle import DIMS
+from support.format_oracle import BF16, DIMS, E4M3
+from support.indexer_cases import integer_case
 from support.invariance import check_invariance, check_ragged_invariance
+from support.prefill_cases import batched_case, varlen_case
 
 import jax_mla
 from jax_mla._core import backend, extension
@@ -33,6 +36,7 @@ def on_gpu(forced, gpu):
 
 # The driver compiles these kernels on first use, which takes a while.
 dense, sparse_group = pytest.mark.xdist_group("sm80 dense"), pytest.mark.xdist_group("sm80 sparse")
+prefill = pytest.mark.xdist_group("sm80 prefill")
 
 
 @dense
@@ -101,18 +105,41 @@ def test_sparse_gradients_take_the_portable_path(on_gpu):
     case.assert_matches(training.gradients(None, *case.arrays()))
 
 
+@prefill
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dims", [(192, 128), (96, 64), (256, 256)], ids=str)
+def test_cuda_dense_prefill(on_gpu, dims):
+    one_long = batched_case(1, 300, 1600, dims=dims, heads=4, kv_heads=2, causal=True)
+    one_long.check("cuda")  # Long enough for the fused backward pass.
+    varlen_case([300, 0, 1, 129], dims=dims, dtype=np.float16, window=70).check("cuda")
+    batched_case(1, 300, dims=dims, segment_ids=[np.arange(300) // 70]).check("cuda")
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize(
+    ("q_len", "heads", "dtype", "kv_format"), [(1, 64, E4M3, "index_fp8"), (5, 32, BF16, "bfloat16")]
+)
+def test_cuda_indexer_and_top_k(on_gpu, q_len, heads, dtype, kv_format):
+    case = integer_case(q_len=q_len, heads=heads, dtype=dtype)
+    np.testing.assert_array_equal(case.run("cuda", case.paged(kv_format)), case.expected())
+    top_k_cases.check("cuda", top_k_cases.hard_rows(70001), 2048)
+
+
 def test_hopper_kernels_are_refused_or_replaced(built_extension, forced, monkeypatch):
-    scores = np.ones((2, 9), np.float32)
+    q, weights, indices = np.ones((1, 2, 32), BF16), np.ones((1, 2), np.float32), [[0]]
     with pytest.raises(ValueError, match=r"needs a Hopper GPU .* JAX_MLA_KERNELS is sm80"):
-        jax_mla.top_k_indices(scores, 2, implementation="cuda")
+        jax_mla.indexer_scores(q, q[0], weights, indices, implementation="cuda")
+    scores = jax.ShapeDtypeStruct((1, 2**18 + 1), np.float32)
+    with pytest.raises(ValueError, match="needs a Hopper GPU for rows of 262,145 scores"):
+        jax.eval_shape(lambda x: jax_mla.top_k_indices(x, 2, implementation="cuda"), scores)
     backend._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert jax_mla.top_k_indices(scores, 2).tolist() == [[0, 1]] * 2
+        assert jax_mla.indexer_scores(q, q[0], weights, indices).tolist() == [[64]]
     assert len(caught) == bool(extension.nvidia_devices())
     monkeypatch.setenv("JAX_MLA_KERNELS", "ampere")
     with pytest.raises(ValueError, match="JAX_MLA_KERNELS is 'ampere'"):
-        jax_mla.top_k_indices(scores, 2)
+        jax_mla.indexer_scores(q, q[0], weights, indices)
 
 
 def test_lowering_leaves_out_the_planner(built_extension, forced):

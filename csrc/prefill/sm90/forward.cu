@@ -72,6 +72,9 @@ struct Forward {
       }
       wgmma_commit();
       wgmma_wait<1>(scores);
+#ifndef ORDER
+#define ORDER 0
+#endif
 #if ORDER >= 2
       if (needs_mask) [[unlikely]]
         mask_scores(scores, problem.loads.schedule, pipe.work(item), 16 * warp, info.first_row, info.tags);
