@@ -13,6 +13,10 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Programs that turn these on must be able to use the package.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_check_tracer_leaks", True)
 pytest.register_assert_rewrite("support")
 
 hypothesis.settings.register_profile(

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_mla._cache import op
@@ -28,7 +27,7 @@ def init_kv_cache(
     )
     checks.expect_at_most("pages * page_size", pages * page_size, checks.INT32_MAX)
     _expect_to_fit(chosen, 1, dim)
-    return jnp.zeros((pages, page_size, 1, chosen.row_width(dim)), chosen.dtype)
+    return op.empty_cache(pages, page_size, dim, chosen)
 
 
 def _expect_to_fit(kv_format: Format, kv_heads: int, dim: int) -> None:

@@ -44,6 +44,11 @@ def _is_left_to_xla(cache: jax.Array, kv_format: Format) -> bool:
     return not kv_format.is_quantised or cache.shape[2] > 1
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def empty_cache(pages: int, page_size: int, dim: int, kv_format: Format) -> jax.Array:
+    return jnp.zeros((pages, page_size, 1, kv_format.row_width(dim)), kv_format.dtype)
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def quantize(operands: ConvertOperands, kv_format: Format) -> jax.Array:
     return _run(cuda.can_write(kv_format, operands.cache), cuda.quantize, xla.quantize, operands, kv_format)

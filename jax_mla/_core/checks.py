@@ -66,7 +66,14 @@ def integer_array(name: str, value: Any, axes: str | None = None, **sizes: int) 
 
 def index_array(name: str, value: Any, axes: str | None = None, **sizes: int) -> jax.Array:
     """Converts to int32. Wider values saturate, so that one out of range cannot wrap into range."""
-    return jnp.asarray(within_int32(integer_array(name, value, axes, **sizes)).astype(jnp.int32))
+    value = integer_array(name, value, axes, **sizes)
+    if value.dtype == jnp.int32:
+        return jnp.asarray(value)
+    return jax.jit(_to_int32)(value) if isinstance(value, jax.Array) else jnp.asarray(_to_int32(value))
+
+
+def _to_int32(integers: Any) -> Any:
+    return within_int32(integers).astype(jnp.int32)
 
 
 def optional_index_array(name: str, value: Any, axes: str | None = None, **sizes: int) -> jax.Array | None:

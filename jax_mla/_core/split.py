@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jax_mla._core.mesh import sharded_like
 from jax_mla._core.softmax import common_dtype
 
 
@@ -10,7 +11,7 @@ def join_parts(nope: jax.Array, rope: jax.Array | None) -> jax.Array:
     """Concatenates a split input, whose rope part may have one head for all."""
     if rope is None:
         return nope
-    parts = nope, jnp.broadcast_to(rope, (*nope.shape[:-1], rope.shape[-1]))
+    parts = nope, sharded_like(jnp.broadcast_to(rope, (*nope.shape[:-1], rope.shape[-1])), nope)
     return jnp.concatenate([part.astype(common_dtype(*parts)) for part in parts], axis=-1)
 
 

@@ -49,11 +49,16 @@ def get_mla_metadata(
     checks.expect_at_most("q_len * heads", max(rows, 1) * kv_heads, checks.INT32_MAX)
     if topk is not None or extension.why_unavailable() or not extension.takes_hopper():
         # Only Hopper's dense kernels read a plan.
-        return jnp.zeros((0, 2), jnp.int32), jnp.zeros(0, jnp.int32)
+        return _empty_plan()
     return _plan(PlanOperands(lengths=lengths), rows, kv_heads)
 
 
 get_mla_decoding_metadata = get_mla_metadata
+
+
+@jax.jit
+def _empty_plan() -> tuple[jax.Array, jax.Array]:
+    return jnp.zeros((0, 2), jnp.int32), jnp.zeros(0, jnp.int32)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -19,7 +19,9 @@ def why_no_top_k(dtype: np.dtype, width: int) -> str | None:
     if width > MAX_ROW_SCORES:
         return f"the top-k kernel takes rows of up to {MAX_ROW_SCORES:,} scores, not {width:,}"
     if width > MAX_ROW_SCORES_SM80 and not takes_hopper():
-        return f"the top-k kernel needs a Hopper GPU for rows of {width:,} scores, over {MAX_ROW_SCORES_SM80:,}"
+        return (
+            f"the top-k kernel needs a Hopper GPU for rows of {width:,} scores, over {MAX_ROW_SCORES_SM80:,}"
+        )
     return None
 
 

@@ -22,8 +22,17 @@ def segment_ids(*all_ids: Any) -> list[jax.Array]:
     narrowed = [_narrowed(ids) for ids in all_ids]
     if len({ids.dtype for ids in narrowed}) == 1 and narrowed[0].dtype.itemsize == 4:
         return [jnp.asarray(ids).view(jnp.int32) for ids in narrowed]
-    # 32-bit words, which JAX has in every mode. The sign tells -1 from the largest unsigned value.
-    return _ranks([[x.astype(np.uint32) for x in (ids < 0, ids >> 31 >> 1, ids)] for ids in narrowed])
+    return _ranks(
+        [
+            jax.jit(_words)(x) if isinstance(x, jax.Array) else list(map(jnp.asarray, _words(x)))
+            for x in narrowed
+        ]
+    )
+
+
+def _words(ids: Any) -> list[Any]:
+    """32-bit words, which JAX has in every mode. The sign tells -1 from the largest unsigned value."""
+    return [word.astype(np.uint32) for word in (ids < 0, ids >> 31 >> 1, ids)]
 
 
 @jax.jit
@@ -49,4 +58,10 @@ def positions(name: str, values: Any) -> tuple[jax.Array, jax.Array | None]:
             f"{name} runs from {values.min():,} to {values.max():,}; expected values that fit int32. "
             "Count each sequence's positions from 0."
         )
-    return checks.index_array(name, values), checks.within_int32(values) != values
+    return _saturated(values)
+
+
+@jax.jit
+def _saturated(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    clipped = checks.within_int32(values)
+    return clipped.astype(jnp.int32), clipped != values

@@ -72,6 +72,8 @@ class _Blocked(NamedTuple):
         else:
             q_tags, k_tags = Tags.given_or_default(operands)
             invalid = jnp.zeros((batch, tokens_q), bool)
+        # XLA would take seconds to fold long constant tags.
+        q_tags, k_tags = jax.lax.optimization_barrier((q_tags, k_tags))
         affordable = max((BLOCK_ELEMENTS // max(batch * heads, 1)).bit_length() // 2, 4)
         block = min(1 << affordable, 512, max(tokens_q, tokens_kv))
         needed = (classify_tiles(q_tags, k_tags, settings.rule, block, block) != SKIPPED).any(axis=0)

@@ -60,10 +60,12 @@ def test_export(sharded):
             case.assert_matches(jax.device_get(jax.jit(restored.call)(*arrays)), window=window)
 
 
-def test_exported_kernels_run(gpu):
+def test_exported_kernels_run_in_a_fresh_process(gpu, tmp_path):
     case = make_case([70, 0, 90, 3])
     arrays = (case.q, case.cache, case.table, case.lengths)
     attend = jax.jit(lambda *x: jax_mla.flash_mla_with_kvcache(*x, 512, window=9, implementation="cuda"))
     allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_mla_decode")]
-    exported = jax.export.export(attend, disabled_checks=allowed)(*arrays)
-    case.assert_matches(jax.export.deserialize(exported.serialize()).call(*arrays), window=9)
+    (tmp_path / "program").write_bytes(
+        jax.export.export(attend, disabled_checks=allowed)(*arrays).serialize()
+    )
+    subprocess.run([*PROGRAM, "load", tmp_path / "program"], cwd=TESTS, check=True)

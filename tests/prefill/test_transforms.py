@@ -211,8 +211,71 @@ def test_sharded_queries_mask_by_global_position(kind, arguments):
 
 
 @pytest.mark.parametrize("kind", MESH_KINDS)
-def test_sharded_keys_are_gathered(kind):
+def test_sharded_keys_are_gathered_where_heads_are_too_few(kind):
     assert "all-gather" in check_sharded(batched_case(2, 40, causal=True), kind, SEQUENCE, SEQUENCE)
+
+
+def test_sharded_keys_are_gathered_where_that_moves_less():
+    case = batched_case(2, 40, heads=32, kv_heads=4, dims=(16, 8), causal=True)
+    mesh = make_mesh("explicit")
+    arrays = place(mesh, (case.q, case.k, case.v), [SEQUENCE] * 3)
+    (out, lse), collectives = run_and_list_collectives(attend, *arrays)
+    case.assert_matches(jax.device_get({"out": out, "lse": lse}))
+    assert collectives == {"all-gather"}
+
+
+@pytest.mark.parametrize("kind", MESH_KINDS)
+def test_the_sequence_is_traded_for_heads(kind):
+    shape = {"heads": 8, "dims": (16, 8), "causal": True}
+    assert check_sharded(batched_case(2, 40, **shape), kind, SEQUENCE, SEQUENCE) == {"all-to-all"}
+    tokens = P(("data", "model"))
+    assert check_sharded(varlen_case([3, 0, 20, 9], tokens=40, **shape), kind, tokens, tokens) == {
+        "all-to-all"
+    }
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize(
+    ("heads", "spec"),
+    [(8, P(None, "model", "data")), (4, P(None, ("data", "model")))],
+    ids=["both", "in part"],
+)
+def test_trading_beside_other_mesh_axes(kind, heads, spec):
+    tags = {"segment_ids": [np.arange(40) // 15], "positions": [ZIGZAG]}
+    sink = np.linspace(0, 9, heads, dtype=np.float32)
+    case = batched_case(1, 40, heads=heads, dims=(16, 8), causal=True, sink=sink, **tags)
+    assert "all-to-all" in check_sharded(case, kind, spec, spec)
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("nope", [64, 8], ids=["read in place", "joined"])
+def test_trading_with_a_shared_rope_part(kind, nope):
+    case = batched_case(2, 40, heads=8, dims=(nope + 8, 8), causal=True)
+    case.k[..., nope:] = case.k[:, :, :1, nope:]
+    arrays = (case.q, case.k[..., :nope], case.k[:, :, :1, nope:], case.v, case.d_out, case.d_lse)
+    specs = [P(None, "model", "data")] * 6
+    specs[2] = P(None, "model")
+    step = jax.jit(lambda q, k, k_rope, *others: with_gradients(attend, q, (k, k_rope), *others))
+    results = jax.device_get(step(*place(make_mesh(kind), arrays, specs)))
+    (dk, dk_rope), exact = results.pop("dk"), case.expected()["dk"]
+    case.assert_matches(results)
+    for part, wanted in ((dk, exact[..., :nope]), (dk_rope, exact[..., nope:].sum(axis=2, keepdims=True))):
+        assert np.linalg.norm(oracle.f64(part) - wanted) < 0.02 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+def test_a_gradient_at_128k_tokens_takes_under_10_gib_on_8_devices(axis_type):
+    sharding = NamedSharding(
+        jax.make_mesh((8,), ("x",), (axis_type,), devices=jax.devices("cpu")), P(None, "x")
+    )
+    arrays = [
+        jax.ShapeDtypeStruct((1, 2**17, 128, dim), jnp.bfloat16, sharding=sharding) for dim in (192, 192, 128)
+    ]
+    loss = lambda *x: jax_mla.mla_attention(*x, causal=True).sum()
+    with jax.set_mesh(sharding.mesh):
+        compiled = jax.jit(jax.grad(loss, (0, 1, 2))).lower(*arrays).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10 * 2**30
+    assert all(x.is_equivalent_to(sharding, 4) for x in compiled.output_shardings)
 
 
 @pytest.mark.parametrize("kind", MESH_KINDS)

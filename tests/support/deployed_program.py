@@ -1,6 +1,7 @@
 """What test_deployment.py runs in processes of their own."""
 
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -58,5 +59,11 @@ def compile_with_cache(folder, *windows):
             print(check_step(axis_type, int(window)))
 
 
+def load(path):
+    jax_mla.register_kernels()
+    case, program = make_case([70, 0, 90, 3]), jax.export.deserialize(bytearray(Path(path).read_bytes()))
+    case.assert_matches(program.call(case.q, case.cache, case.table, case.lengths), window=9)
+
+
 if __name__ == "__main__":
-    {"join": join, "compile": compile_with_cache}[sys.argv[1]](*sys.argv[2:])
+    {"join": join, "compile": compile_with_cache, "load": load}[sys.argv[1]](*sys.argv[2:])
