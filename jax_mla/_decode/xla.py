@@ -76,8 +76,14 @@ def _dense(attention: "_Attention", operands: DenseOperands) -> tuple[Results, j
             results, has_wrong_page = attention.attend(queries, [keys])
             return invalid | has_wrong_page, results
 
-        invalid = vary_like(rows.invalid, queries)
-        return scan_blocks(of_queries, invalid, (queries, rows.masks), attention.most_queries(), 1)[::-1]
+        invalid, results = scan_blocks(
+            of_queries,
+            vary_like(rows.invalid, queries),
+            (queries, rows.masks),
+            attention.most_queries(),
+            axis=1,
+        )
+        return results, invalid
 
     rows = Visibility.of(operands, attention.settings.rule)
     results, invalid = map_blocks(

@@ -26,6 +26,7 @@ def test_limits(built_extension):
         "gathered_max_dim": sparse.MAX_DIM,
         "gathered_dim_multiple": sparse.DIM_MULTIPLE,
         "top_k_max_width": indexer.MAX_ROW_SCORES,
+        "top_k_max_width_sm80": indexer.MAX_ROW_SCORES_SM80,
         "indexer_dim": indexer.DIM,
         "indexer_max_heads": indexer.MAX_HEADS,
         "indexer_tile_keys": indexer.TILE_KEYS,

@@ -23,6 +23,7 @@ from support.mask_cases import DIMS, MASKS, STARTS, TREE, small_case
 from support.meshes import MESH_KINDS, make_mesh, place, run_and_list_collectives
 
 import jax_mla
+from jax_mla._decode import xla
 
 # Each core, alone and in pairs, with gathered rows and with runs of them.
 KERNEL_SHAPES = {
@@ -213,3 +214,15 @@ def test_wrong_arguments(options, message):
     case = small_case(kv_heads=1)
     with pytest.raises((ValueError, TypeError), match=message):
         case.run(**{"implementation": "xla"} | options)
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_portable_path_in_blocks_of_queries(monkeypatch, fault):
+    """A wrong page spoils its whole request, though only the last block of queries sees it."""
+    monkeypatch.setattr(xla, "BLOCK_ELEMENTS", 3 * 3 * (128 + 8))
+    case = make_case([33, 5, 21], q_len=7, heads=3, dims=(16, 8), page_size=4)
+    if fault:
+        case.table[0, 8] = -1
+    tree = np.random.default_rng(0).random((3, 7, 7)) < 0.7
+    tree[0, 6, 6] = True
+    case.check("xla", causal=True, window=20, tree_mask=tree, attn_sink=np.arange(3.0))

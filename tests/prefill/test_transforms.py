@@ -99,7 +99,8 @@ def test_other_derivatives_are_refused(implementation):
     q = jnp.asarray(case.q)
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(loss, (q,), (q,))
-    with pytest.raises(NotImplementedError, match="only first derivatives"):
+    # While it checks for leaks, JAX replaces this error with one of its own.
+    with jax.check_tracer_leaks(False), pytest.raises(NotImplementedError, match="only first derivatives"):
         jax.grad(lambda q: jax.grad(loss)(q).sum())(q)
 
 
