@@ -251,9 +251,9 @@ def _attend_varlen(
     cu_q = checks.boundaries("cu_seqlens_qo", boundaries[0])
     cu_kv = checks.index_array("cu_seqlens_kv", boundaries[1], "boundaries", boundaries=len(cu_q))
     operands = operands.replace(cu_seqlens_q=cu_q, cu_seqlens_kv=cu_kv)
-    # Once for each array, so that a packed one is not copied for each of its parts.
-    batched = {id(array): array for array in jax.tree.leaves(operands)}
-    batched = {key: array[None] for key, array in batched.items()}
+    # A packed array is several operands. An eager call should still copy it only once.
+    distinct = {id(array): array for array in jax.tree.leaves(operands)}
+    batched = {key: array[None] for key, array in distinct.items()}
     operands = jax.tree.map(lambda array: batched[id(array)], operands)
     out, lse = _attend((operands, columns), *arguments, statistics=("lse",), attends_itself=False, **options)
     return out.squeeze(0), lse.squeeze(0)

@@ -27,7 +27,8 @@ def one_winner(logit, heads, dim, dtype, sign):
 
 
 def huge_cases(heads, dim, dtype):
-    for logit in (1e8, 1e9, 1e10, 1e12 if dtype is BF16 else 3e9 * dim):
+    largest = 1e12 if dtype is BF16 else 3e9 * dim  # About what fp16 inputs can make.
+    for logit in (1e8, 1e9, 1e10, largest):
         for sign in (1, -1):
             yield one_winner(logit, heads, dim, dtype, sign)
 

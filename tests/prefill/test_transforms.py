@@ -308,8 +308,9 @@ def test_varlen_sharded_over_tokens(kind, masks):
 
 
 @pytest.mark.parametrize("kind", MESH_KINDS)
-def test_packed_rows_sharded_over_tokens(kind):
-    case = varlen_case([3, 0, 20, 9], tokens=40, causal=True)
+@pytest.mark.parametrize("heads", [2, 4], ids=["gathered", "traded"])
+def test_packed_rows_sharded_over_tokens(kind, heads):
+    case = varlen_case([3, 0, 20, 9], tokens=40, heads=heads, causal=True)
 
     def step(qkv, d_out, d_lse):
         boundaries = case.indices["cu_seqlens_qo"]
