@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Parallel workers share one GPU, so they must give memory back. With no pool, stray reads fault sooner.
@@ -42,6 +43,12 @@ def pytest_generate_tests(metafunc):
     if "implementation" in metafunc.fixturenames:
         cuda = pytest.param("cuda", marks=pytest.mark.skipif(not ON_GPU, reason=NEEDS_GPU))
         metafunc.parametrize("implementation", ["xla", cuda])
+
+
+def pytest_runtest_setup():
+    # The leak check runs the garbage collector after many traces. Spare it what earlier tests cached.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
