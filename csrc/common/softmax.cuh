@@ -17,6 +17,12 @@ __device__ inline float fast_exp2(float x) {
   return y;
 }
 
+__device__ inline float min_keeping_nan(float x, float limit) {
+  float y;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(x), "f"(limit));
+  return y;
+}
+
 __device__ inline float fast_reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -50,7 +56,12 @@ __device__ inline float largest_of(const float (&scores)[kFloats], int half) {
   return fmaxf(even, odd);
 }
 
-// The running state of this thread's two rows.
+template <int kFloats>
+__device__ inline float2 row_maxima(const float (&scores)[kFloats]) {
+  return {row_max(largest_of(scores, 0)), row_max(largest_of(scores, 1))};
+}
+
+// The running state of this thread's two rows. `scale_log2` must be positive.
 //
 // The reference need not be a row's maximum, only close enough that no weight overflows, so it seldom moves.
 // Whether it does depends on that row alone, and so do the row's bits.
@@ -59,43 +70,43 @@ struct OnlineSoftmax {
   float reference[2] = {-FLT_MAX, -FLT_MAX};
   float sum[2] = {0.f, 0.f};
 
-  // Turns scores into weights in place, and returns the factors for the output accumulated so far.
-  // `scale_log2` must be positive.
-  template <int kFloats>
-  __device__ float2 update(float (&scores)[kFloats], float scale_log2) {
-    return update(scores, scale_log2, {row_max(largest_of(scores, 0)), row_max(largest_of(scores, 1))});
+  // Turns scores into weights against the old references, which spares finding the maxima. If any come out
+  // large, it changes nothing and returns false.
+  template <class Element, int kSteps>
+  __device__ bool attempt(const float (&scores)[8 * kSteps], Fragment (&weights)[kSteps], float scale_log2) {
+    const float2 added = weigh<Element, false>(scores, weights, scale_log2);
+    if (__any_sync(kAllLanes, is_large<kSteps>(added))) [[unlikely]]
+      return false;
+    add(added, {1.f, 1.f});
+    return true;
   }
-  template <int kFloats>
-  __device__ float2 update(float (&scores)[kFloats], float scale_log2, float2 largest) {
-    const float2 rescale = {move_reference(largest.x, 0, scale_log2, kSlack<kFloats>),
-                            move_reference(largest.y, 1, scale_log2, kSlack<kFloats>)};
-    float offsets[2] = {reference[0], reference[1]};
-    if (__any_sync(kAllLanes, is_huge(0) | is_huge(1))) [[unlikely]]
-      subtract_huge(scores, offsets, scale_log2);
-    const float2 added = weigh(scores, scores, scale_log2, offsets);
-    sum[0] = fmaf(sum[0], rescale.x, added.x);
-    sum[1] = fmaf(sum[1], rescale.y, added.y);
+
+  // Gives the same weights where `attempt` succeeds. Returns the factors for the output accumulated so far.
+  template <class Element, int kSteps>
+  __device__ float2 update(const float (&scores)[8 * kSteps], Fragment (&weights)[kSteps], float scale_log2,
+                           float2 maxima) {
+    const float2 rescale = move_references<kSteps>(maxima, scale_log2);
+    if (!__any_sync(kAllLanes, fmaxf(exponent(maxima.x, 0, scale_log2), exponent(maxima.y, 1, scale_log2)) >
+                                   kSlack<kSteps>)) [[likely]] {
+      add(weigh<Element, false>(scores, weights, scale_log2), rescale);
+      return rescale;
+    }
+    add(weigh<Element, true>(scores, weights, scale_log2), rescale);
     return rescale;
   }
 
-  // The same result, rounded. It first weighs the tile against the old reference, and seeks the maximum only
-  // if the weights come out large.
+  // One after the other, in less code and fewer registers. `first` saves the attempt that is bound to fail.
   template <class Element, int kSteps>
-  __device__ float2 update_eagerly(float (&scores)[8 * kSteps], Fragment (&weights)[kSteps],
-                                   float scale_log2) {
-    // The attempt is bound to fail in a row that has had no keys, and cannot handle a huge reference.
-    if (__all_sync(kAllLanes, fmaxf(fabsf(reference[0]), fabsf(reference[1])) < kHuge)) [[likely]] {
-      float attempt[8 * kSteps];
-      const float2 added = weigh(attempt, scores, scale_log2, reference);
-      to_fragments<Element>(weights, attempt);
-      if (!__any_sync(kAllLanes, fmaxf(added.x, added.y) > 0.99f * (1 << kSlack<8 * kSteps>))) [[likely]] {
-        sum[0] += added.x;
-        sum[1] += added.y;
-        return {1.f, 1.f};
-      }
+  __device__ float2 attempt_or_update(const float (&scores)[8 * kSteps], Fragment (&weights)[kSteps],
+                                      float scale_log2, bool first) {
+    float2 added = {INFINITY, INFINITY}, rescale = {1.f, 1.f};
+    if (!first) [[likely]]
+      added = weigh<Element, false>(scores, weights, scale_log2);
+    if (first || __any_sync(kAllLanes, is_large<kSteps>(added))) [[unlikely]] {
+      rescale = move_references<kSteps>(row_maxima(scores), scale_log2);
+      added = weigh<Element, true>(scores, weights, scale_log2);
     }
-    const float2 rescale = update(scores, scale_log2);
-    to_fragments<Element>(weights, scores);
+    add(added, rescale);
     return rescale;
   }
 
@@ -108,50 +119,54 @@ struct OnlineSoftmax {
   // The reference moves once a weight is above 2 ** kSlack, which is about 4 times a thread's number of
   // weights in a row. A weight that outweighs all the others is then exactly 1, so its rounding does not
   // scale the whole row.
-  template <unsigned kFloats>
-  static constexpr int kSlack = std::bit_width(2 * kFloats) - 1;
+  template <unsigned kSteps>
+  static constexpr int kSlack = std::bit_width(16 * kSteps) - 1;
 
-  // The reference is a rounded product, and `weigh` subtracts it from exact ones. From here on, the
-  // difference alone could overflow a weight.
-  static constexpr float kHuge = 0x1p24f;
+  // Whether one of the weights in a thread's sums may be past the slack.
+  template <int kSteps>
+  static __device__ bool is_large(float2 sums) {
+    return fmaxf(sums.x, sums.y) > 0.99f * (1 << kSlack<kSteps>);
+  }
+
+  __device__ float exponent(float score, int half, float scale_log2) const {
+    return fmaf(score, scale_log2, -reference[half]);
+  }
 
   // Returns this thread's sums.
-  template <int kFloats>
-  static __device__ float2 weigh(float (&weights)[kFloats], const float (&scores)[kFloats], float scale_log2,
-                                 const float (&offsets)[2]) {
+  //
+  // The reference is a product rounded down, and is subtracted from exact ones. With logits of 1e8 that
+  // difference alone can overflow a weight, unless `kClamps`.
+  template <class Element, bool kClamps, int kSteps>
+  __device__ float2 weigh(const float (&scores)[8 * kSteps], Fragment (&weights)[kSteps],
+                          float scale_log2) const {
+    const auto weight = [&](int i) {
+      const float x = exponent(scores[i], half_of(i), scale_log2);
+      return fast_exp2(kClamps ? min_keeping_nan(x, kSlack<kSteps>) : x);
+    };
     float sums[2];
 #pragma unroll
-    for (int i = 0; i < kFloats; i += 2) {
-      weights[i] = fast_exp2(fmaf(scores[i], scale_log2, -offsets[half_of(i)]));
-      weights[i + 1] = fast_exp2(fmaf(scores[i + 1], scale_log2, -offsets[half_of(i)]));
-      const float pair = weights[i] + weights[i + 1];
-      sums[half_of(i)] = i < 4 ? pair : sums[half_of(i)] + pair;
+    for (int i = 0; i < 8 * kSteps; i += 2) {
+      const float low = weight(i), high = weight(i + 1);
+      sums[half_of(i)] = i < 4 ? low + high : sums[half_of(i)] + (low + high);
+      weights[i / 8].word[i / 2 % 4] = pack<Element>(low, high);
     }
     return {sums[0], sums[1]};
   }
 
-  __device__ float move_reference(float largest, int half, float scale_log2, float slack) {
-    const float before = reference[half];
-    const bool moves = fmaf(largest, scale_log2, -before) > slack;
-    reference[half] = select(moves, __fmul_rn(largest, scale_log2), before);
-    return fast_exp2(__fsub_rn(before, reference[half]));
+  template <int kSteps>
+  __device__ float2 move_references(float2 maxima, float scale_log2) {
+    const auto move = [&](float largest, int half) {
+      const float before = reference[half];
+      reference[half] = select(exponent(largest, half, scale_log2) > kSlack<kSteps>,
+                               __fmul_rd(largest, scale_log2), before);
+      return fast_exp2(before - reference[half]);
+    };
+    return {move(maxima.x, 0), move(maxima.y, 1)};
   }
 
-  __device__ bool is_huge(int half) const {
-    return (fabsf(reference[half]) >= kHuge) & (reference[half] != -FLT_MAX);
-  }
-
-  // Subtracts a huge reference from rounded products instead.
-  template <int kFloats>
-  __device__ void subtract_huge(float (&scores)[kFloats], float (&offsets)[2], float scale_log2) const {
-    const float per_scale = fast_reciprocal(scale_log2);
-#pragma unroll
-    for (int i = 0; i < kFloats; ++i) {
-      if (is_huge(half_of(i)))
-        scores[i] = __fsub_rn(__fmul_rn(scores[i], scale_log2), reference[half_of(i)]) * per_scale;
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) offsets[half] = is_huge(half) ? 0.f : offsets[half];
+  __device__ void add(float2 added, float2 rescale) {
+    sum[0] = fmaf(sum[0], rescale.x, added.x);
+    sum[1] = fmaf(sum[1], rescale.y, added.y);
   }
 };
 

@@ -32,6 +32,10 @@ constexpr Tiling tiling_for(int dim, int dim_v, bool backward, bool hopper) {
 // What the streamed rows of a section of heads may take of the L2, each half of which keeps its own copy.
 constexpr int kL2Budget = 20 << 20;
 
+// With sharp or rising logits, one move of a softmax reference predicts more. For this many tiles after it,
+// Hopper's forward pass finds the maxima first.
+constexpr int kWaryTiles = 32;
+
 // On Hopper, claiming an item and fetching its own rows takes about this many tiles. Claiming earlier would
 // unbalance the blocks.
 constexpr int kClaimAhead = 3;

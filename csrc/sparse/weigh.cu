@@ -166,7 +166,8 @@ struct Weigher {
   static __device__ constexpr int head_of(int element) { return element / 4 * 2 + element % 2; }
 
   __device__ float probability(const Products& products, const PerHead& per_head, int i) const {
-    return fast_exp2(fmaf(products[i], problem.scale * kLog2E, -per_head[head_of(i)]));
+    // The forward pass summed in another order, and with logits of 1e8 that difference alone can overflow.
+    return fast_exp2(min_keeping_nan(fmaf(products[i], problem.scale * kLog2E, -per_head[head_of(i)]), 0.f));
   }
 
   __device__ void store_weights(const Products& products, const PerHead& per_head, const bool (&counts)[2],

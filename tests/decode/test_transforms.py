@@ -133,7 +133,8 @@ def test_gradients_are_refused(implementation):
     def loss(q, factor):
         return (decoder(implementation)(q, case.cache, case.table, case.lengths)[1] * factor).sum()
 
-    with pytest.raises(NotImplementedError, match="not differentiable"):
+    # JAX's leak check trips over the tracers that an exception holds.
+    with jax.check_tracer_leaks(False), pytest.raises(NotImplementedError, match="not differentiable"):
         jax.grad(loss)(jnp.asarray(case.q), 2.0)
     # A gradient that does not pass through decode is fine.
     np.testing.assert_allclose(jax.grad(loss, 1)(case.q, 2.0), case.expected()[1].sum(), rtol=1e-4)

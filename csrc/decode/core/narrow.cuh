@@ -215,8 +215,8 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
           for (int i = 0; i < kOwnRowTiles; ++i) {
             if (kFindsLargest) largest[i].update(problem, scores[i]);
             Fragment weights[kKeySteps];
-            handoffs[i].rescale[lane_row()] =
-                softmaxes[i].template update_eagerly<Element>(scores[i], weights, scale_log2);
+            handoffs[i].rescale[lane_row()] = softmaxes[i].template attempt_or_update<Element>(
+                scores[i], weights, scale_log2, key == first_key);
 #pragma unroll
             for (int step = 0; step < kKeySteps; ++step)
               handoffs[i].weights[step][lane_index()] = weights[step];

@@ -12,10 +12,6 @@
 #include "decode/core/wide_values.cuh"
 #include "decode/load/loader.cuh"
 
-#ifndef FENCE0
-#define FENCE0 fence_async_proxy()
-#endif
-
 namespace jax_mla::decode {
 
 template <class Shape>
@@ -157,7 +153,8 @@ struct WideCore : Shape, WideLayout<Shape> {
           Scores scores;
           const auto keys = summed_over_columns(shared.stage(cursor.stage), Ring::kGroupBytes);
           const auto resident = summed_over_columns(shared_address(shared.resident_queries));
-          FENCE0;  // Gathered rows come through the generic proxy, and wgmma reads through the async one.
+          // Gathered rows come through the generic proxy, and wgmma reads through the async one.
+          fence_async_proxy();
           cute::warpgroup_arrive();
 #pragma unroll
           for (int slab = 0; slab < kKeySlabs; ++slab) {
@@ -165,7 +162,7 @@ struct WideCore : Shape, WideLayout<Shape> {
             if (slab == part_begin(1)) {
               wgmma_commit();
               if (!landed) ring.full[cursor.stage][1].wait(cursor.phase);
-              FENCE0;
+              fence_async_proxy();
               cute::warpgroup_arrive();
             }
             if (slab == (kFp8 ? 0 : kKeySlabs - 2))
@@ -199,7 +196,7 @@ struct WideCore : Shape, WideLayout<Shape> {
           landed = ring.full[cursor.stage][0].has_completed(cursor.phase);
           Weights weights;
           shared.rescale[previous_stage][row_pair] =
-              softmax.update_eagerly<Element>(scores, weights, scale_log2);
+              softmax.attempt_or_update<Element>(scores, weights, scale_log2, key == first_key);
           store_weights(weights, shared.stage(previous_stage), warp);
           owes_signal = lane == 0;
         }

@@ -1,7 +1,8 @@
 // The backward passes with mma.sync.
 //
 // Warps form a grid of two columns, which divides every product into parts that are close to square, and so
-// need the fewest reads of shared memory. P and dS pass through shared memory between the products.
+// need the fewest reads of shared memory. Each warp weighs half of the streamed tile. It multiplies that half
+// out from its registers, and gets the other from its neighbour, through the swap tile.
 #include "prefill/backward.cuh"
 #include "prefill/sm80/kernel.cuh"
 
@@ -19,11 +20,8 @@ struct Backward {
   static constexpr int kWarps = 2 * kOwnRows / (16 * kRowTiles), kThreads = kWarps * kWarpThreads;
   static constexpr int kOtherSteps = kOtherRows / 16, kScoreSteps = kOtherSteps / 2;
 
-#ifndef STAGGER
-#define STAGGER 1
-#endif
-  static constexpr bool kStaggers = STAGGER || !kAddsToQueries;
   using Scores = float[kRowTiles][8 * kScoreSteps];
+  using Weights = Fragment[kRowTiles][kScoreSteps];
   using Swap = Tile<kOwnRows, 2 * kOtherRows>;  // dS, then P.
 
   struct Shared {
@@ -34,6 +32,10 @@ struct Backward {
     Swap swap;
     TileInfo<Shape> info;
     Work work;
+  };
+
+  struct Gradients {
+    float keywide[kRowTiles][Shape::kDim / 4], valuewide[kRowTiles][Shape::kDimV / 4];
   };
 
   struct Place {
@@ -56,32 +58,29 @@ struct Backward {
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile)
       place.statistics[tile].load(problem, work, place.first_row + 16 * tile);
-    float keywide[kRowTiles][Shape::kDim / 4] = {}, valuewide[kRowTiles][Shape::kDimV / 4] = {};
+    Gradients gradients = {};
 #pragma unroll 1
     while (stream.left > 0) {
       stream.isolate_if_needed(shared.streamed, shared.info);
-      swap_out_weights(problem, shared, stream, place);
+      add_own_half(gradients, problem, shared, stream, place);
       const int first_query = stream.first_row(), head = stream.head;
       stream.advance();
       __syncthreads();
       if (!kOwnsKeys) stream.copy_valuewide(shared.streamed);
-      accumulate<0>(keywide, shared.swap, shared.streamed.keywide, place);
-      if (kStaggers) {
-        __syncthreads();
-        stream.copy_keywide(shared.streamed, shared.info);
-      }
+      add_swapped_half<0>(gradients.keywide, shared.swap, shared.streamed.keywide, place);
+      __syncthreads();
+      stream.copy_keywide(shared.streamed, shared.info);
       if constexpr (kOwnsKeys) {
-        accumulate<kOtherSteps>(valuewide, shared.swap, shared.streamed.valuewide, place);
+        add_swapped_half<kOtherSteps>(gradients.valuewide, shared.swap, shared.streamed.valuewide, place);
         __syncthreads();
-        if (!kStaggers) stream.copy_keywide(shared.streamed, shared.info);
         stream.copy_valuewide(shared.streamed);
       }
       if constexpr (kAddsToQueries) add_to_queries(problem, shared, first_query, head, warp);
     }
 
     __syncthreads();
-    stage_gradient(problem, shared.keywide, keywide, problem.scale, place);
-    if constexpr (kOwnsKeys) stage_gradient(problem, shared.valuewide, valuewide, 1.f, place);
+    stage_gradient(problem, shared.keywide, gradients.keywide, problem.scale, place);
+    if constexpr (kOwnsKeys) stage_gradient(problem, shared.valuewide, gradients.valuewide, 1.f, place);
     __syncthreads();
     write_tile<kThreads, Shape::kDim>(problem.keywide_gradient, shared.keywide, work,
                                       problem.loads.own_heads);
@@ -91,9 +90,10 @@ struct Backward {
   }
 
  private:
-  // Waits for the streamed tile, and leaves its dS and any P in the swap tile.
-  static __device__ void swap_out_weights(const Problem& problem, Shared& shared,
-                                          const TileStream<Shape, kThreads>& stream, const Place& place) {
+  // Waits for the streamed tile, weighs this warp's half of it, and leaves that dS and any P in the swap
+  // tile.
+  static __device__ void add_own_half(Gradients& gradients, const Problem& problem, Shared& shared,
+                                      const TileStream<Shape, kThreads>& stream, const Place& place) {
     const int first_column = 16 * kScoreSteps * place.column;
     const Squares<Swap> swap(shared.swap, place.first_row, kScoreSteps * place.column);
     Scores scores, d_scores;
@@ -105,7 +105,7 @@ struct Backward {
       await_tiles<1>();
       find_d_scores();
     }
-    await_tiles<kOwnsKeys && kStaggers>();
+    await_tiles<kOwnsKeys>();
     multiply_rows<Element>(scores, shared.keywide, place.first_row, shared.streamed.keywide, first_column);
     if (stream.needs_mask()) [[unlikely]] {
 #pragma unroll
@@ -114,8 +114,8 @@ struct Backward {
                     stream.first_row() + first_column, shared.info.tags + first_column);
       }
     }
-    if (kOwnsKeys && kStaggers) await_tiles();
-    Fragment rounded[kRowTiles][kScoreSteps];
+    if (kOwnsKeys) await_tiles();
+    Weights rounded;
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
       place.statistics[tile].find_weights(scores[tile], rounded[tile], problem.scale_log2, shared.info,
@@ -125,7 +125,11 @@ struct Backward {
         swap.store(tile, kOtherSteps + step, rounded[tile][step]);
     }
 
-    if constexpr (kOwnsKeys) find_d_scores();
+    const auto from_registers = [&](int tile, int step) { return rounded[tile][step]; };
+    if constexpr (kOwnsKeys) {
+      find_d_scores();
+      accumulate(gradients.valuewide, from_registers, shared.streamed.valuewide, place.column, place);
+    }
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
       // With both gradients of the keys in registers, there is no room for the unrounded weights.
@@ -134,21 +138,30 @@ struct Backward {
                                                : float2{scores[tile][i], scores[tile][i + 1]};
       };
       place.statistics[tile].find_score_gradients(d_scores[tile], weights, shared.info, first_column);
+      to_fragments<Element>(rounded[tile], d_scores[tile]);
 #pragma unroll
-      for (int step = 0; step < kScoreSteps; ++step)
-        swap.store(tile, step, to_fragment<Element>(d_scores[tile] + 8 * step));
+      for (int step = 0; step < kScoreSteps; ++step) swap.store(tile, step, rounded[tile][step]);
     }
+    accumulate(gradients.keywide, from_registers, shared.streamed.keywide, place.column, place);
   }
 
-  // gradient += weights * streamed rows, with the weights from square `kFirst` of the swap tile on.
+  // The weights are those from square `kFirst` of the swap tile on.
   template <int kFirst, int kFloats, class Other>
-  static __device__ void accumulate(float (&gradient)[kRowTiles][kFloats], const Swap& swap,
-                                    const Other& other, const Place& place) {
-    const Squares<Swap> weights(swap, place.first_row);
-    const Squares<Other, 2> rows(other, 0, 2 * place.column);
-    multiply<Element, kOtherSteps>(
-        gradient, [&](int tile, int step) { return weights.left(tile, kFirst + step); },
-        [&](int step, int square) { return rows.right(step, square); });
+  static __device__ void add_swapped_half(float (&gradient)[kRowTiles][kFloats], const Swap& swap,
+                                          const Other& other, const Place& place) {
+    const int half = place.column ^ 1;
+    const Squares<Swap> weights(swap, place.first_row, kScoreSteps * half);
+    accumulate(
+        gradient, [&](int tile, int step) { return weights.left(tile, kFirst + step); }, other, half, place);
+  }
+
+  // gradient += weights * one half of the streamed rows.
+  template <int kFloats, class Left, class Other>
+  static __device__ void accumulate(float (&gradient)[kRowTiles][kFloats], Left weights, const Other& other,
+                                    int half, const Place& place) {
+    const Squares<Other, 2> rows(other, 16 * kScoreSteps * half, 2 * place.column);
+    multiply<Element, kScoreSteps>(gradient, weights,
+                                   [&](int step, int square) { return rows.right(step, square); });
   }
 
   // Adds dS^T K to the queries' sums. A warp holds the dS of 32 queries, and takes one square of columns at a

@@ -52,8 +52,8 @@ struct Forward {
 #pragma unroll
       for (int tile = 0; tile < kRowTiles; ++tile) {
         problem.track_largest(shared.largest[tile][threadIdx.x], scores[tile], first);
-        rescale_rows(output[tile], softmax[tile].template update_eagerly<Element>(scores[tile], weights[tile],
-                                                                                  problem.scale_log2));
+        rescale_rows(output[tile], softmax[tile].template attempt_or_update<Element>(
+                                       scores[tile], weights[tile], problem.scale_log2, first));
       }
       const Squares values(shared.streamed.valuewide);
       multiply<Element, kKeySteps>(

@@ -49,7 +49,7 @@ struct Forward {
     if (tiles == 0) return;
     if (warpgroup == 1) signal_threads(kFirstTurnBarrier, kMathThreads);
     // The first turn has no values and the last no keys. Their products run on whatever is there, unused.
-    for (int key_tile = 0, value_tile = 0;;) {
+    for (int key_tile = 0, value_tile = 0, wary_tiles = 0;;) {
       const bool first_keys = key_tile == 0, has_keys = tiles > 0, has_values = item > 0 || !first_keys;
       if (has_keys) pipe.full[0][keys.stage].wait(keys.phase);
       if (has_values) pipe.full[1][values.stage].wait(values.phase);
@@ -72,45 +72,13 @@ struct Forward {
       }
       wgmma_commit();
       wgmma_wait<1>(scores);
-#ifndef ORDER
-#define ORDER 0
-#endif
-#if ORDER >= 2
-      if (needs_mask) [[unlikely]]
-        mask_scores(scores, problem.loads.schedule, pipe.work(item), 16 * warp, info.first_row, info.tags);
-      pipe.empty[0][keys.stage].arrive_as_warp();
-      if (kRegisterSlabs < kSlabs && key_tile + 1 == tiles) pipe.own_empty.arrive_as_warp();
-      keys.advance();
-      float2& largest = shared.largest[warp * kWarpThreads + lane_index()];
-      float factors[2];
-      if (first_keys) [[unlikely]] {
-        if (item > 0) problem.finish_rows(pipe.work(item - 1), 16 * warp, softmax, largest, factors);
-        softmax = {};
-      }
-      problem.track_largest(largest, scores, first_keys);
-      const float2 rescale = softmax.update(scores, problem.scale_log2);
-      pin_registers(scores);
-      wgmma_wait(output);
-      if (has_values) {
-        pipe.empty[1][values.stage].arrive_as_warp();
-        values.advance();
-      }
-      if (first_keys) [[unlikely]] {
-        if (item > 0) {
-          store_output(problem, shared, pipe.work(item - 1), output, factors, warp);
-        }
-        if (!has_keys) return;
-      } else {
-        rescale_rows(output, rescale);
-      }
-      to_fragments<Element>(weights, scores);
-#else
       if (!needs_mask) pipe.empty[0][keys.stage].arrive_as_warp();
       if (kRegisterSlabs < kSlabs && key_tile + 1 == tiles) pipe.own_empty.arrive_as_warp();
-#if ORDER == 1
-      float2 top = {row_max(largest_of(scores, 0)), row_max(largest_of(scores, 1))};
-      asm volatile("" : "+f"(top.x), "+f"(top.y));
-#endif
+      // The value product is still running, so this takes no time. It does take power, which is why it is not
+      // always done.
+      const bool knows_maxima = !needs_mask && (first_keys || wary_tiles > 0);
+      float2 maxima;
+      if (knows_maxima) maxima = row_maxima(scores);
       wgmma_wait(output);
       if (has_values) {
         pipe.empty[1][values.stage].arrive_as_warp();
@@ -119,26 +87,26 @@ struct Forward {
       if (needs_mask) [[unlikely]] {
         mask_scores(scores, problem.loads.schedule, pipe.work(item), 16 * warp, info.first_row, info.tags);
         pipe.empty[0][keys.stage].arrive_as_warp();
-#if ORDER == 1
-        top = {row_max(largest_of(scores, 0)), row_max(largest_of(scores, 1))};
-#endif
       }
       keys.advance();
 
+      float2& largest = shared.largest[warp * kWarpThreads + lane_index()];
       if (first_keys) [[unlikely]] {
-        if (item > 0) store_result(problem, shared, pipe.work(item - 1), output, softmax, warp);
+        if (item > 0) store_result(problem, shared, pipe.work(item - 1), output, softmax, largest, warp);
         if (!has_keys) return;
         softmax = {};
       }
-      problem.track_largest(shared.largest[warp * kWarpThreads + lane_index()], scores, first_keys);
-#if ORDER == 1
-      const float2 rescale = softmax.update(scores, problem.scale_log2, top);
-      to_fragments<Element>(weights, scores);
-#else
-      const float2 rescale = softmax.update_eagerly<Element>(scores, weights, problem.scale_log2);
-#endif
-      if (!first_keys) rescale_rows(output, rescale);
-#endif
+      problem.track_largest(largest, scores, first_keys);
+      if (first_keys || wary_tiles > 0 || !softmax.attempt<Element>(scores, weights, problem.scale_log2))
+          [[unlikely]] {
+        if (!knows_maxima) maxima = row_maxima(scores);
+        const float2 rescale = softmax.update<Element>(scores, weights, problem.scale_log2, maxima);
+        if (!first_keys) rescale_rows(output, rescale);
+        // A row's first keys give a factor of zero, and say nothing of the logits.
+        const float least = fminf(rescale.x, rescale.y);
+        wary_tiles =
+            __any_sync(kAllLanes, (least > 0.f) & (least < 1.f)) ? kWaryTiles : max(wary_tiles - 1, 0);
+      }
 
       value_tile = key_tile++;
       if (key_tile == tiles) [[unlikely]] {
@@ -178,15 +146,10 @@ struct Forward {
   }
 
   static __device__ void store_result(const Problem& problem, Shared& shared, const Work& work,
-                                      const Output& output, OnlineSoftmax& softmax, int warp) {
+                                      const Output& output, OnlineSoftmax& softmax, const float2& largest,
+                                      int warp) {
     float factors[2];
-    problem.finish_rows(work, 16 * warp, softmax, shared.largest[warp * kWarpThreads + lane_index()],
-                        factors);
-    store_output(problem, shared, work, output, factors, warp);
-  }
-
-  static __device__ void store_output(const Problem& problem, Shared& shared, const Work& work,
-                                      const Output& output, const float (&factors)[2], int warp) {
+    problem.finish_rows(work, 16 * warp, softmax, largest, factors);
     const auto row = [&](int half) {
       return work.row_index(16 * warp + 8 * half + lane_row(), problem.loads.own_heads);
     };
