@@ -1,4 +1,4 @@
-"""A sample of the kernels for GPUs other than Hopper. With JAX_MLA_KERNELS=sm80, all other tests run them too."""
+"""A sample of the kernels for other GPUs than Hopper. Under JAX_MLA_KERNELS=sm80, all tests run them."""
 
 import re
 import warnings

@@ -70,10 +70,10 @@ class DeepseekV4Cache:
                 f"cache is that of another kind of layer, with a compress_ratio of {ratio}; expected one "
                 "from this layer's init_cache."
             )
-        if min(ring_pages, len(self.window)) * page_size < config.reach:
+        if min(ring_pages, len(self.window)) * page_size < config.lookback:
             raise ValueError(
                 f"window_table has {ring_pages} pages for a request, of the cache's {len(self.window)}; "
-                f"expected at least {-(-config.reach // page_size)}, to hold {config.reach} tokens."
+                f"expected at least {-(-config.lookback // page_size)}, to hold {config.lookback} tokens."
             )
 
 
@@ -120,7 +120,7 @@ class Step(NamedTuple):
         (block_table, lengths, boundaries), page_size = requests, cache.window.shape[1]
         assert boundaries is not None
         past = lengths - requests.counts((tokens,))
-        first_page = (past - config.reach + 1).clip(0) // page_size
+        first_page = (past - config.lookback + 1).clip(0) // page_size
         wrong = (lengths < 0) | (past < 0)
         wrong |= _has_wrong_page(
             window_table, first_page, (lengths - 1) // page_size + 1 - first_page, len(cache.window)

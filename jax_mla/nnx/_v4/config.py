@@ -93,7 +93,7 @@ class DeepseekV4Config:
         return self.compress_ratio * (2 if self.indexer else 1)
 
     @property
-    def reach(self) -> int:
+    def lookback(self) -> int:
         """How many of a request's last tokens a new one needs, itself included."""
         return max(self.window, self.span)
 
