@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 import jax_mla
 from jax_mla.nnx._config import MLAConfig
@@ -19,6 +20,13 @@ class LayerCache(NamedTuple):
     def kv_format(self) -> str | None:
         """The format of `rows`, where their shape alone would leave a doubt."""
         return "fp8" if self.rows.dtype == jnp.float8_e4m3fn else None
+
+    def copy_rows(self, source_slots: ArrayLike, target_slots: ArrayLike) -> "LayerCache":
+        """`copy_cache_rows` on every array, as after accepting a branch of drafts. In place if donated."""
+        rows = jax_mla.copy_cache_rows(self.rows, source_slots, target_slots, kv_format=self.kv_format)
+        if self.index_keys is None:
+            return self._replace(rows=rows)
+        return type(self)(rows, jax_mla.copy_cache_rows(self.index_keys, source_slots, target_slots))
 
 
 # These two formats have rows of the same width. The type tells them apart, and passes through `jit`.

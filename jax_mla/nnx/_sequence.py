@@ -25,6 +25,8 @@ class Documents(NamedTuple):
     @classmethod
     def of(cls, positions: jax.Array, segment_ids: jax.Array | None, permuted: bool) -> "Documents":
         index = jax.lax.broadcasted_iota(jnp.int32, positions.shape, 1)
+        if segment_ids is None and not permuted:  # XLA would fold the scan below, and take seconds over it.
+            return cls(index == 0, None, index, jnp.zeros_like(index))
         ids, order = jnp.zeros_like(positions) if segment_ids is None else segment_ids, None
         if permuted:
             ids, _, order = jax.lax.sort((ids, positions, index), dimension=1, num_keys=2)
@@ -79,19 +81,3 @@ class Shards(NamedTuple):
         if not self.axes:
             return own_heads
         return jax.lax.all_to_all(own_heads, self.axes, 1, 2, tiled=True)[:, :, :heads]
-
-    def fetch(self, own_tokens: jax.Array, wanted: jax.Array) -> jax.Array:
-        """The tokens at the indices `wanted`. The shards go round a ring, so that none holds them all."""
-        owner, index = jnp.divmod(wanted, own_tokens.shape[1])
-        pick = jax.vmap(lambda tokens, index: tokens[index])
-        ring = [((rank + 1) % self.number, rank) for rank in range(self.number)]
-
-        def visit(step: jax.Array, carry: Any) -> Any:
-            visitor, found = jax.lax.ppermute(carry[0], self.axes, ring), carry[1]
-            is_here = jnp.expand_dims(owner == (self.rank + step) % self.number, range(2, found.ndim))
-            return visitor, jnp.where(is_here, pick(visitor, index), found)
-
-        found = pick(own_tokens, index)
-        if not self.axes:
-            return found
-        return jax.lax.fori_loop(jnp.int32(1), jnp.int32(self.number), visit, (own_tokens, found))[1]

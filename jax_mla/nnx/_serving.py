@@ -1,6 +1,5 @@
 """A serving step: write the new tokens into the cache, and attend to it."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ from jax_mla.nnx._cache import LayerCache
 from jax_mla.nnx._indexer import IndexerInputs
 from jax_mla.nnx._projections import WEIGHT_AXES, Places, Projections
 from jax_mla.nnx._requests import Requests
-from jax_mla.nnx._sharding import Layout
+from jax_mla.nnx._sharding import Layout, jit_on_mesh
 
 
 class Step(NamedTuple):
@@ -57,8 +56,10 @@ def _rope_positions(step: Step, cache_positions: jax.Array) -> jax.Array:
     return cache_positions - skipped.sum(axis=-1, dtype=jnp.int32)
 
 
-def _append(layer: Projections, cache: LayerCache, step: Step) -> _Appended:
+def _append(layer: Projections, cache: LayerCache, step: Step, layout: Layout) -> _Appended:
     requests, page_size = step.requests, cache.rows.shape[1]
+    # A cache that was made under no mesh joins this one.
+    cache = layout.reshard(cache, jax.tree.map(lambda pages: jax.typeof(pages).sharding.spec, cache))
     cache_positions = requests.positions(step.tokens, page_size)
     positions = _rope_positions(step, cache_positions)
     last = requests.for_tokens(requests.largest(positions), step.tokens) if layer.config.long_rope else None
@@ -91,14 +92,14 @@ def _chosen_keys(layer: Projections, step: Step, new: _Appended) -> jax.Array:
     )
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jit_on_mesh
 def decode(
     layer: Projections, cache: LayerCache, given: Step, batch_invariant: bool
 ) -> tuple[jax.Array, LayerCache, jax.Array | None]:
     """Returns the output, the cache, and the keys that a sparse layer chose."""
     layout = Layout.for_serving(given.x, layer.k_up.kernel[...])
     layer, step = _on_mesh(layer, given, layout)
-    new, requests, chosen = _append(layer, cache, step), step.requests, None
+    new, requests, chosen = _append(layer, cache, step, layout), step.requests, None
     if layer.config.indexer:
         chosen = _chosen_keys(layer, step, new)
         # Indices cannot say that a request is wrong, but a negative count of them gives NaN.
@@ -134,7 +135,7 @@ def decode(
     return layer.joined(layer.values_of(out), given.x, layout), new.cache, chosen
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jit_on_mesh
 def prefill(
     layer: Projections, cache: LayerCache, given: Step, max_keys: int
 ) -> tuple[jax.Array, LayerCache]:
@@ -143,7 +144,7 @@ def prefill(
     if config.heads % layout.shards(layout.heads + layout.batch) == 0:
         layout = layout._replace(batch=(), heads=layout.heads + layout.batch)
     layer, step = _on_mesh(layer, given, layout)
-    new, requests = _append(layer, cache, step), step.requests
+    new, requests = _append(layer, cache, step, layout), step.requests
     assert requests.boundaries is not None
 
     starts, keys = None, requests.lengths

@@ -1,8 +1,9 @@
 """Flax's sharding annotations on a module's weights, and how a call's arrays lie on the mesh."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -36,18 +37,41 @@ class MeshAxes:
         return MeshAxes(*(spec.get_value()[0] for spec in nnx.get_partition_spec(variables)))
 
 
-def _dotted(path: Any) -> str:
-    return ".".join(map(str, path))
+def _as_tuple(names: Any) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
+
+
+def _along(spec: P, axes: tuple[str, ...]) -> P:
+    """The part of `spec` that names these mesh axes."""
+    return P(*(tuple(axis for axis in _as_tuple(entry) if axis in axes) or None for entry in spec))
+
+
+def _sharded(value: jax.Array, spec: P) -> jax.Array:
+    """Unlike Flax's eager sharding, this takes a mesh with both Auto and Explicit axes."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if unknown := [axis for entry in spec for axis in _as_tuple(entry) if axis not in mesh.axis_names]:
+        raise ValueError(
+            f"mesh_axes names {unknown[0]!r}, but the current mesh has the axes {mesh.axis_names}. "
+            "Build the layer under jax.set_mesh."
+        )
+    if not isinstance(value, jax.core.Tracer):
+        return jax.device_put(value, spec)
+    if mesh.explicit_axes:
+        value = jax.sharding.reshard(value, _along(spec, mesh.explicit_axes))
+    return jax.lax.with_sharding_constraint(value, _along(spec, mesh.auto_axes)) if mesh.auto_axes else value
 
 
 def annotate(module: nnx.Module, weight_axes: WeightAxes, mesh_axes: MeshAxes) -> None:
-    """Gives the parameters their `out_sharding`, and Flax shards them on the current mesh."""
+    """Gives the parameters their `out_sharding`, and shards them on the current mesh."""
     for path, parameter in nnx.iter_graph(module):
         if isinstance(parameter, nnx.Param):
-            fields = weight_axes.get(_dotted(path), (None,) * parameter.ndim)
-            names = tuple(field and getattr(mesh_axes, field) for field in fields)
-            parameter.set_value(nnx.Param(parameter.get_value(), out_sharding=names).get_value())
-            parameter.set_metadata(out_sharding=names)
+            fields = weight_axes.get(".".join(map(str, path)), (None,) * parameter.ndim)
+            parameter.set_metadata(
+                out_sharding=tuple(field and getattr(mesh_axes, field) for field in fields)
+            )
+            if nnx.using_eager_sharding():
+                spec = nnx.get_partition_spec(parameter).get_value()
+                parameter.set_value(_sharded(parameter.get_value(), spec))
 
 
 def place_like(parameter: Any, values: np.ndarray) -> jax.Array:
@@ -64,12 +88,25 @@ def place_like(parameter: Any, values: np.ndarray) -> jax.Array:
     return jax.make_array_from_callback(values.shape, sharding, lambda part: values[part])
 
 
-def _as_tuple(names: Any) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names or ())
-
-
 def _explicit_axes(array: jax.Array, axis: int) -> tuple[str, ...]:
     return _as_tuple(jax.typeof(array).sharding.spec[axis])
+
+
+def _mesh_of(*trees: Any) -> Any:
+    current = jax.sharding.get_abstract_mesh()
+    meshes = (current, *(jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(trees)))
+    return next((mesh for mesh in meshes if not mesh.empty), current)
+
+
+def jit_on_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jit` with a static last argument. Arrays on Explicit axes bring their mesh, if none is set."""
+
+    @functools.wraps(function)
+    def on_mesh(*arguments: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(_mesh_of(arguments[:-1])):
+            return function(*arguments)
+
+    return jax.jit(on_mesh, static_argnums=function.__code__.co_argcount - 1)
 
 
 class Layout(NamedTuple):
@@ -83,10 +120,8 @@ class Layout(NamedTuple):
 
     @classmethod
     def _from_types(cls, x: jax.Array, by_head: jax.Array) -> "Layout":
-        meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in (x, by_head)))
-        mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
         sequence = _explicit_axes(x, 1) if x.ndim == 3 else ()
-        return cls(mesh, _explicit_axes(x, 0), sequence, _explicit_axes(by_head, 1))
+        return cls(_mesh_of(x, by_head), _explicit_axes(x, 0), sequence, _explicit_axes(by_head, 1))
 
     @classmethod
     def for_serving(cls, x: jax.Array, by_head: jax.Array) -> "Layout":
@@ -132,8 +167,7 @@ class Layout(NamedTuple):
     def typed(self, spec: P) -> NamedSharding | None:
         """The part of `spec` that belongs in an array's type. None if the mesh has no Explicit axes."""
         explicit = self.mesh.explicit_axes
-        entries = (tuple(axis for axis in _as_tuple(entry) if axis in explicit) or None for entry in spec)
-        return NamedSharding(self.mesh, P(*entries)) if explicit else None
+        return NamedSharding(self.mesh, _along(spec, explicit)) if explicit else None
 
     def reshard(self, arrays: Any, specs: Any) -> Any:
         """Along the Explicit axes. `specs` is a prefix of the tree of `arrays`."""

@@ -11,7 +11,7 @@ import jax_mla
 from jax_mla.nnx._indexer import IndexerInputs, divergence
 from jax_mla.nnx._projections import UP_PROJECTIONS, WEIGHT_AXES, Latents, Places, Projections
 from jax_mla.nnx._sequence import Documents, Shards
-from jax_mla.nnx._sharding import Layout
+from jax_mla.nnx._sharding import Layout, jit_on_mesh
 
 
 class Batch(NamedTuple):
@@ -39,7 +39,7 @@ class Results(NamedTuple):
     max_logits: Any = None
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit_on_mesh
 def attend(layer: Projections, batch: Batch, flags: Flags) -> Results:
     layout = Layout.for_training(batch.x, layer.k_up.kernel[...], layer.mesh_axes)
     tokens, by_head = layout.spec("batch", "sequence"), layout.spec("batch", "sequence", "heads")
@@ -76,8 +76,7 @@ def _on_shard(layer: Projections, batch: Batch, flags: Flags, layout: Layout) ->
         return _attend_densely(layer, latents, places, masks, shards, flags)
     if batch.indices is None:
         assert for_indexer
-        most_documents = 1 if segment_ids is None else positions.shape[1]
-        indices = _choose_keys(layer, for_indexer, documents, most_documents, shards)
+        indices = _choose_keys(layer, for_indexer, documents, segment_ids is not None, shards)
     else:
         indices = _only_visible(batch.indices, documents, shards)
     return _attend_sparsely(layer, latents, for_indexer, own_places, indices, layout, flags)
@@ -102,14 +101,20 @@ def _attend_densely(
     """
     config, heads = layer.config, layer.k_up.kernel.shape[1]
     own = _with_own_heads(layer, shards) if shards.axes else layer
+
+    def expanded(method: Any, parts: Any, *others: Any) -> Any:
+        """The backward pass gathers the latents again, which costs less than holding them."""
+        expand = lambda own, parts, others: method(own, *shards.gather(parts), *others)
+        return (jax.checkpoint(expand) if shards.axes else expand)(own, parts, others)
+
     # With few heads left on a shard, their queries are smaller than the latent that they come from.
     if shards.axes and own.k_up.kernel.shape[1] * (config.nope_dim + config.rope_dim) < latents.q.shape[-1]:
         q = jax.tree.map(shards.to_heads, layer.queries(latents.q, jax.tree.map(shards.own_tokens, places)))
     else:
-        q = own.queries(shards.gather(latents.q), places)
+        q = expanded(Projections.queries, [latents.q], places)
     attended = jax_mla.mla_attention(
         q,
-        *own.keys_and_values(*shards.gather((latents.kv, latents.k_rope))),
+        *expanded(Projections.keys_and_values, [latents.kv, latents.k_rope]),
         softmax_scale=config.softmax_scale,
         causal=True,
         attn_sink=own.attn_sink,
@@ -124,36 +129,39 @@ def _attend_densely(
 
 
 def _choose_keys(
-    layer: Projections, inputs: IndexerInputs, documents: Documents, most_documents: int, shards: Shards
+    layer: Projections, inputs: IndexerInputs, documents: Documents, is_packed: bool, shards: Shards
 ) -> jax.Array:
-    """Indices into the whole row. The indexer limits a query by its place, so it runs in reading order."""
+    """Indices into the whole row. The indexer takes each document's queries and keys as one run."""
     assert layer.config.indexer
     q, k, weights = jax.lax.stop_gradient(inputs._replace(k=shards.gather(inputs.k)))
-    own, length = q.shape[1], k.shape[1]
+    place, first = shards.own_tokens(documents.place), shards.own_tokens(documents.first)
+    length, topk = k.shape[1], min(layer.config.indexer.topk, k.shape[1])
+    pick, to_sort = jax.vmap(lambda tokens, index: tokens[index]), None
     if documents.order is not None:
-        q, weights = (shards.fetch(part, shards.own_tokens(documents.order)) for part in (q, weights))
-        k = jnp.take_along_axis(k, documents.order[..., None], axis=1)
-    begin, topk = shards.rank * own, min(layer.config.indexer.topk, length)
+        k, to_sort = pick(k, documents.order), jnp.argsort(place, axis=1)
+        q, weights, place, first = (pick(part, to_sort) for part in (q, weights, place, first))
 
-    def in_row(q: jax.Array, k: jax.Array, weights: jax.Array, starts: jax.Array) -> jax.Array:
-        (boundaries,) = jnp.nonzero(starts, size=most_documents + 1, fill_value=length)
+    def in_row(inputs: IndexerInputs, starts: jax.Array, place: jax.Array, first: jax.Array) -> jax.Array:
+        of_keys, of_queries = jnp.array([0, length]), jnp.array([0, len(place)])
+        if is_packed:
+            (of_keys,) = jnp.nonzero(starts, size=length + 1, fill_value=length)
+            is_whole = len(place) == length
+            of_queries = of_keys if is_whole else jnp.searchsorted(place, of_keys, method="scan_unrolled")
         return jax_mla.lightning_indexer(
-            q,
-            k,
-            weights,
+            *inputs,
             topk,
-            cu_seqlens_q=(boundaries - begin).clip(0, own),
-            cu_seqlens_kv=boundaries.clip(max=begin + own),
+            cu_seqlens_q=of_queries,
+            cu_seqlens_kv=of_keys,
+            causal=False,
+            ends=place - first + 1,
             implementation=layer.implementation,
         )
 
-    chosen = jax.vmap(in_row)(q, k, weights, documents.starts)
-    if documents.order is not None:
-        chosen = shards.fetch(chosen, shards.own_tokens(documents.place))
-    indices = chosen + shards.own_tokens(documents.first)[..., None]
-    if documents.order is not None:
-        indices = jax.vmap(jnp.take)(documents.order, indices)
-    return jnp.where(chosen < 0, -1, indices)
+    chosen = jax.vmap(in_row)(IndexerInputs(q, k, weights), documents.starts, place, first)
+    places = chosen + first[..., None]
+    if to_sort is None:
+        return jnp.where(chosen < 0, -1, places)
+    return pick(jnp.where(chosen < 0, -1, pick(documents.order, places)), jnp.argsort(to_sort, axis=1))
 
 
 def _only_visible(indices: jax.Array, documents: Documents, shards: Shards) -> jax.Array:
