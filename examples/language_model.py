@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_mla.nnx import LayerCache, MLAConfig, MultiHeadLatentAttention
+from jax_mla.nnx import LayerCache, MeshAxes, MLAConfig, MultiHeadLatentAttention
 
 VOCABULARY, PAGE_SIZE = 256, 16
 
 
 class Block(nnx.Module):
-    def __init__(self, width: int, heads: int, **options: Any):
+    def __init__(self, width: int, heads: int, mesh_axes: MeshAxes | None, **options: Any):
         config = MLAConfig(width, heads, q_rank=None, kv_rank=256, nope_dim=64, rope_dim=32, value_dim=64)
         self.attention_norm = nnx.RMSNorm(width, **options)
-        self.attention = MultiHeadLatentAttention(config, **options)
+        self.attention = MultiHeadLatentAttention(config, mesh_axes=mesh_axes, **options)
         self.feed_forward = nnx.Sequential(
             nnx.RMSNorm(width, **options),
             nnx.Linear(width, 4 * width, **options),
@@ -26,14 +26,14 @@ class Block(nnx.Module):
 
 
 class LanguageModel(nnx.Module):
-    def __init__(self, layers: int, width: int, heads: int = 4):
+    def __init__(self, layers: int, width: int, heads: int = 4, mesh_axes: MeshAxes | None = None):
         # A CPU is faster in f32.
         options: Any = {
             "dtype": jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16,
             "rngs": nnx.Rngs(0),
         }
         self.embedding = nnx.Embed(VOCABULARY, width, **options)
-        self.blocks = nnx.List(Block(width, heads, **options) for _ in range(layers))
+        self.blocks = nnx.List(Block(width, heads, mesh_axes, **options) for _ in range(layers))
         self.head = nnx.Sequential(nnx.RMSNorm(width, **options), nnx.Linear(width, VOCABULARY, **options))
 
     def _logits(self, tokens: jax.Array, attend: Callable[[int, jax.Array], jax.Array]) -> jax.Array:
@@ -57,17 +57,18 @@ class LanguageModel(nnx.Module):
         table: jax.Array,
         lengths: jax.Array,
         boundaries: jax.Array,
+        tree_mask: jax.Array | None = None,
     ) -> tuple[jax.Array, list[LayerCache]]:
-        """Adds ragged `tokens` to the caches, and returns each request's likeliest next token."""
+        """Adds ragged `tokens` to the caches, and returns the likeliest token after each."""
         caches = list(caches)
 
         def attend(index: int, x: jax.Array) -> jax.Array:
             out, caches[index] = self.blocks[index].attention.decode(
-                x, caches[index], table, lengths, cu_seqlens_q=boundaries
+                x, caches[index], table, lengths, cu_seqlens_q=boundaries, tree_mask=tree_mask
             )
             return out
 
-        return self._logits(tokens, attend)[boundaries[1:] - 1].argmax(axis=-1), caches
+        return self._logits(tokens, attend).argmax(axis=-1), caches
 
 
 @jax.jit

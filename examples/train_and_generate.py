@@ -41,7 +41,8 @@ def generate(model: LanguageModel, prompt: np.ndarray, length: int) -> np.ndarra
     extend = jax.jit(LanguageModel.extend, donate_argnums=1)
     tokens, new = list(prompt), prompt
     for _ in trange(length - len(prompt), desc="generating"):
-        new, caches = extend(model, caches, new, table, np.array([len(tokens)]), np.array([0, len(new)]))
+        chosen, caches = extend(model, caches, new, table, np.array([len(tokens)]), np.array([0, len(new)]))
+        new = np.asarray(chosen)[-1:]
         tokens.append(int(new[0]))
     return np.array(tokens)
 

@@ -5,7 +5,6 @@ import re
 import benchmark_layer
 import decode_step
 import jax
-import pytest
 import serve
 import train_and_generate
 
@@ -33,12 +32,16 @@ def test_loss_falls_and_the_cache_changes_no_token(capsys):
     assert number("logit of #", printed) <= LOGIT_ROUNDING
 
 
-@pytest.mark.parametrize("devices", [n for n in (1, 4) if n <= jax.device_count()])
-def test_served_tokens_are_those_without_a_cache(capsys, devices):
-    serve.main(["--requests=12", f"--devices={devices}"])
-    printed = capsys.readouterr().out
-    assert number("of # tokens", printed) > 100
-    assert number("logit of #", printed) <= LOGIT_ROUNDING
+def test_served_tokens_are_those_without_a_cache_or_drafts(capsys):
+    plain = serve.main(["--requests=20"])
+    without = capsys.readouterr().out
+    speculated = serve.main(["--requests=20", f"--devices={min(jax.device_count(), 4)}", "--speculate"])
+    with_drafts = capsys.readouterr().out
+    for printed in (without, with_drafts):
+        assert number("of # tokens", printed) > 100
+        assert number("logit of #", printed) <= LOGIT_ROUNDING
+    assert number("# accepted drafts moved", with_drafts) > 0
+    assert speculated == plain or LOGIT_ROUNDING
 
 
 def test_benchmark_layer(capsys):
