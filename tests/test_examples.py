@@ -26,7 +26,8 @@ def test_decode_step(capsys):
 
 
 def test_loss_falls_and_the_cache_changes_no_token(capsys):
-    train_and_generate.main(["--steps=40", "--batch=4", "--length=40", "--layers=1", "--width=32"])
+    with jax.numpy_dtype_promotion("standard"):  # Optax mixes dtypes.
+        train_and_generate.main(["--steps=40", "--batch=4", "--length=40", "--layers=1", "--width=32"])
     printed = capsys.readouterr().out
     assert number("# at last", printed) < 0.7 * number("# at first", printed)
     assert number("logit of #", printed) <= LOGIT_ROUNDING
