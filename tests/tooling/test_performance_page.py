@@ -16,7 +16,6 @@ def made_up_run(commit="abc", microseconds=200.0):
     return machine | {"suites": {suite: {"batch=1": result} for suite in suites}}
 
 
-@pytest.mark.skipif(not page.RESULTS.exists(), reason="no results are stored")
 def test_page_matches_the_stored_results():
     run = json.loads(page.RESULTS.read_text())
     assert not report.problems(run)
