@@ -34,10 +34,11 @@ def test_loss_falls_and_the_cache_changes_no_token(capsys):
 
 
 def test_served_tokens_are_those_without_a_cache_or_drafts(capsys):
-    plain = serve.main(["--requests=20"])
-    without = capsys.readouterr().out
-    speculated = serve.main(["--requests=20", f"--devices={min(jax.device_count(), 4)}", "--speculate"])
-    with_drafts = capsys.readouterr().out
+    with jax.numpy_dtype_promotion("standard"):  # Flax's norms mix dtypes.
+        plain = serve.main(["--requests=20"])
+        without = capsys.readouterr().out
+        speculated = serve.main(["--requests=20", f"--devices={min(jax.device_count(), 4)}", "--speculate"])
+        with_drafts = capsys.readouterr().out
     for printed in (without, with_drafts):
         assert number("of # tokens", printed) > 100
         assert number("logit of #", printed) <= LOGIT_ROUNDING

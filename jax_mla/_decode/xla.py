@@ -177,11 +177,15 @@ class _Attention:
             # A weight of zero would not hide a NaN.
             rows = jnp.where(visible.any(axis=1)[:, :, None, None], self._read(keys, slots, q.dtype), 0)
             logits = product("bqhgd,bkhd->bqhgk", q, rows).astype(dtype) * scale
-            values, weight_dtype = rows[..., : settings.dim_v], common_dtype(q, rows)
-            return softmax.add(
-                jnp.where(visible[:, :, None, None], logits, -jnp.inf),
-                lambda p: product("bqhgk,bkhd->bqhgd", p.astype(weight_dtype), values).astype(dtype),
-            ), has_wrong_page | is_wrong
+
+            def weigh_values(weights: jax.Array) -> jax.Array:
+                # In any other order einsum may put `d` first. XLA on a GPU then keeps the whole result
+                # transposed, and ends with a copy of it.
+                weights, values = weights.astype(common_dtype(q, rows)), rows[..., : settings.dim_v]
+                return product("bqhgk,bkhd->bhqgd", weights, values).swapaxes(1, 2).astype(dtype)
+
+            logits = jnp.where(visible[:, :, None, None], logits, -jnp.inf)
+            return softmax.add(logits, weigh_values), has_wrong_page | is_wrong
 
         blocks = -(-keys.counts.max(initial=0) // block)
         return jax.lax.fori_loop(jnp.int32(0), blocks, add_block, state)

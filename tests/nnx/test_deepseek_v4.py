@@ -222,6 +222,7 @@ def test_indexer_learns_from_its_loss_alone():
     assert 0 < loss < 0.6 * first_loss
 
 
+@pytest.mark.filterwarnings("ignore:jax_mla is using its slower")
 def test_long_lists_are_made_in_blocks(monkeypatch):
     monkeypatch.setattr(key_lists, "MOST_LISTED", 30)
     layer = nnx.clone(load(HEAVY))
@@ -254,7 +255,9 @@ def test_batch_heads_sequence_and_pages_sharded(mesh_kind):
     padded = [np.pad(x, [(0, 0), (3, 0), (0, 0)]) for x in (X, STORED["d_out"])]
     ids = np.tile(np.arange(44) < 3, (2, 1)).astype(int)
     with jax.set_mesh(mesh):
-        layer = DeepseekV4Attention.from_pretrained(FOLDER, kind, dtype=jnp.float32, mesh_axes=axes)
+        layer = DeepseekV4Attention.from_pretrained(
+            FOLDER, kind, dtype=jnp.float32, implementation="xla", mesh_axes=axes
+        )
         share = layer.q_up.kernel[...].addressable_shards[0].data.shape
         assert share == ((2, 2, 16) if axes.heads else (8, 4, 16))
         x, d_out, ids = place(mesh, [*padded, ids], [tokens] * 3)

@@ -135,14 +135,17 @@ def test_indexer_learns_from_its_loss_alone(implementation):
 
 
 @dense_and_sparse
-def test_strict_modes(kind):
-    """The whole suite runs under the others."""
+@pytest.mark.parametrize(
+    "mode", [jax.debug_nans, lambda: jax.transfer_guard("disallow")], ids=["nans", "guard"]
+)
+def test_strict_modes(kind, mode):
+    """The whole suite runs under the others. These two clash, since JAX looks for NaN on the host."""
     layer = random_layer(CONFIGS[kind], jnp.bfloat16)
     x, ids, table, lengths, boundaries = jax.device_put(
         (X.astype(jnp.bfloat16), DOCUMENTS, np.arange(4)[None], np.array([16]), np.array([0, 16]))
     )
     cache, tokens = layer.init_cache(4, PAGE_SIZE), x[0]
-    with jax.debug_nans(), jax.transfer_guard("disallow"):
+    with mode():
         trained = layer(x, segment_ids=ids, return_indexer_loss=kind == "sparse", return_max_logits=True)[0]
         decoded, _ = layer.decode(x, cache, table, lengths)
         prefilled, _ = layer.prefill(tokens, cache, table, lengths, boundaries, max_keys=16)
