@@ -211,4 +211,6 @@ def test_memory_falls_as_devices_are_added():
     assert printed.returncode == 0, printed.stderr
     gibibytes = list(map(float, printed.stdout.split()))
     assert len(gibibytes) == 2
-    assert max(gibibytes) < 10, gibibytes
+    # On a CPU, jaxlib 0.10 holds these bf16 arrays in f32. Gathering all keys would take 45 GiB in bf16.
+    widening = 2 if jax.__version_info__ < (0, 11) else 1
+    assert max(gibibytes) < 10 * widening, gibibytes
