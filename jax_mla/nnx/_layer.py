@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
@@ -18,7 +17,7 @@ from jax_mla.nnx._checkpoint import Checkpoint, find_layer
 from jax_mla.nnx._config import MLAConfig
 from jax_mla.nnx._projections import Projections
 from jax_mla.nnx._requests import Requests
-from jax_mla.nnx._weights import MARKER, load_hugging_face_weights
+from jax_mla.nnx._weights import MARKER, build_and_load
 
 
 class MultiHeadLatentAttention(Projections):
@@ -49,11 +48,7 @@ class MultiHeadLatentAttention(Projections):
         number, prefix = find_layer(checkpoint, layer, MARKER)
         if not isinstance(config, MLAConfig):
             config = MLAConfig.from_hugging_face(checkpoint.folder if config is None else config, number)
-        options.setdefault("param_dtype", options.get("dtype", jnp.bfloat16))
-        options.pop("rngs", None)
-        empty = nnx.eval_shape(lambda: cls(config, **options, rngs=nnx.Rngs(0)))
-        load_hugging_face_weights(empty, checkpoint, prefix)
-        return empty
+        return build_and_load(cls, config, options, checkpoint, prefix)
 
     def __call__(
         self,

@@ -1,14 +1,17 @@
 """A layer's weights under their Hugging Face names."""
 
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Callable, Container, Mapping
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jax_mla.nnx._checkpoint import Checkpoint, Source, Stored, export_weights, load_weights
 from jax_mla.nnx._projections import Projections
 from jax_mla.nnx._v4.weights import stored_tensors
+
+_LayerT = TypeVar("_LayerT", bound=nnx.Module)
 
 MARKER = "kv_a_proj_with_mqa.weight"
 """Every MLA layer has this tensor, and no other kind of layer does."""
@@ -60,3 +63,13 @@ def load_hugging_face_weights(layer: nnx.Module, source: Source, prefix: str = "
     arrays = source if isinstance(source, Mapping) else Checkpoint(source)
     present = {name.removeprefix(prefix).removeprefix(".") for name in arrays if name.startswith(prefix)}
     load_weights(_tensors(layer, present), arrays, prefix)
+
+
+def build_and_load(
+    make: Callable[..., _LayerT], config: Any, options: dict[str, Any], checkpoint: Checkpoint, prefix: str
+) -> _LayerT:
+    """Builds only the shapes, so that no random weights are made and thrown away."""
+    options = {"param_dtype": options.get("dtype", jnp.bfloat16)} | options
+    layer = nnx.eval_shape(lambda: make(config, **options | {"rngs": nnx.Rngs(0)}))
+    load_hugging_face_weights(layer, checkpoint, prefix)
+    return layer

@@ -20,7 +20,7 @@ from jax_mla.nnx._v4.config import DeepseekV4Config
 from jax_mla.nnx._v4.serving import attend_step
 from jax_mla.nnx._v4.training import attend_sequences
 from jax_mla.nnx._v4.weights import MARKERS, WEIGHT_AXES
-from jax_mla.nnx._weights import load_hugging_face_weights
+from jax_mla.nnx._weights import build_and_load
 
 
 class DeepseekV4Attention(nnx.Module):
@@ -82,11 +82,7 @@ class DeepseekV4Attention(nnx.Module):
             config = DeepseekV4Config.from_hugging_face(
                 checkpoint.folder if config is None else config, number
             )
-        options.setdefault("param_dtype", options.get("dtype", jnp.bfloat16))
-        options.pop("rngs", None)
-        built = nnx.eval_shape(lambda: cls(config, **options, rngs=nnx.Rngs(0)))
-        load_hugging_face_weights(built, checkpoint, prefix)
-        return built
+        return build_and_load(cls, config, options, checkpoint, prefix)
 
     def __call__(
         self,
