@@ -10,20 +10,22 @@ import torch
 import jax_mla
 from benchmarks import timing
 from benchmarks.case import OURS, PLAIN, XLA, Chain, Contenders, Subject, Workload
+from benchmarks.indices import Indices, pick_keys
 
 _PAGE_SIZE = 64
 _DISTINCT_PAGES = 2048
 _FEWEST_PEER_HEADS = 64  # FlashMLA takes 64 or 128, so it runs fewer heads padded.
 
 
-def distinct_indices(lists: int, kv_len: int, topk: int) -> torch.Tensor:
-    return torch.rand(lists, kv_len, device="cuda").topk(topk, sorted=False).indices.int()
+def prefill_inputs(case: Any) -> tuple[Any, ...]:
+    """The `q`, `kv`, `indices` and `topk_length` of one sparse prefill."""
+    q, kv = timing.normal(case.q_len, case.heads, case.dim), timing.normal(case.kv_len, 1, case.dim)
+    indices, topk_length = pick_keys(case.indices, case.q_len, case.kv_len, case.topk, case.documents)
+    return q, kv, indices[:, None], topk_length
 
 
-def prefill_inputs(q_len: int, heads: int, kv_len: int, topk: int, dim: int) -> tuple[torch.Tensor, ...]:
-    """The `q`, `kv` and `indices` of one sparse prefill."""
-    q, kv = timing.normal(q_len, heads, dim), timing.normal(kv_len, 1, dim)
-    return q, kv, distinct_indices(q_len, kv_len, topk)[:, None]
+def picked_pairs(inputs: tuple[Any, ...]) -> int:
+    return int((inputs[2] >= 0).sum())
 
 
 def _random_cache(pages: int, dim: int, kv_format: str) -> torch.Tensor:
@@ -62,6 +64,15 @@ class SparseDecode:
     topk: int
     kv_format: str = "v32"
     option: Literal["", "invariant", "sm80"] = ""
+    indices: Indices = "uniform"
+
+    def positions(self) -> torch.Tensor:
+        """`[batch, q_len, topk]`. Each request has memory of its own, so they may all pick alike."""
+        if self.indices == "uniform":
+            picks = pick_keys(self.indices, self.batch * self.q_len, self.kv_len, self.topk)[0]
+            return picks.reshape(self.batch, self.q_len, -1)
+        requests = [pick_keys(self.indices, self.q_len, self.kv_len, self.topk)[0] for _ in range(8)]
+        return torch.stack(requests)[torch.arange(self.batch) % len(requests)]
 
     def prepare(self) -> Workload:
         torch.manual_seed(0)
@@ -77,11 +88,10 @@ class SparseDecode:
             first_slots = (
                 (call * self.batch + torch.arange(self.batch, device="cuda")) % requests * self.kv_len
             )
-            positions = distinct_indices(tokens, self.kv_len, self.topk).reshape(self.batch, self.q_len, -1)
             layers.append(
                 (
                     timing.normal(self.batch, self.q_len, self.heads, dim),
-                    positions + first_slots.int()[:, None, None],
+                    self.positions() + first_slots.int()[:, None, None],
                 )
             )
 
@@ -133,6 +143,8 @@ class SparsePrefill:
     topk: int
     dim: int = 576
     option: Literal["", "sm80"] = ""
+    indices: Indices = "uniform"
+    documents: int = 1
 
     def prepare(self) -> Workload:
         torch.manual_seed(0)
@@ -140,16 +152,13 @@ class SparsePrefill:
             2 * (self.q_len * self.heads * (self.dim + 512) + self.kv_len * self.dim)
             + 4 * self.q_len * self.topk
         )
-        layers = [
-            prefill_inputs(self.q_len, self.heads, self.kv_len, self.topk, self.dim)
-            for _ in range(timing.chain_length(moved, fewest=2))
-        ]
+        layers = [prefill_inputs(self) for _ in range(timing.chain_length(moved, fewest=2))]
         scale = self.dim**-0.5
 
         def ours(subject: Subject, option: str = self.option) -> Chain:
             def call(*arrays: Any) -> Any:
                 return subject.library.flash_mla_sparse_fwd(
-                    *arrays, scale, implementation=subject.implementation
+                    *arrays[:3], scale, topk_length=arrays[3], implementation=subject.implementation
                 )
 
             with timing.sm80_kernels(option == "sm80"):
@@ -162,20 +171,22 @@ class SparsePrefill:
             def call(*arrays: Any) -> Any:
                 return [
                     x[:, : self.heads]
-                    for x in flash_mla.flash_mla_sparse_fwd(*arrays, scale, use_legacy=True)
+                    for x in flash_mla.flash_mla_sparse_fwd(
+                        *arrays[:3], scale, topk_length=arrays[3], use_legacy=True
+                    )
                 ]
 
             return timing.torch_chain(call, [(_padded(q), *rest) for q, *rest in layers])
 
         def plain(_: Subject) -> Chain:
             return timing.jax_chain(
-                lambda q, kv, indices: _plain_attention(q, kv[indices[:, 0], 0]), timing.to_jax(layers[:1])
+                lambda q, kv, indices, _: _plain_attention(q, kv[indices[:, 0], 0]), timing.to_jax(layers[:1])
             )
 
         baseline: Contenders = (
             {PLAIN: lambda subject: ours(subject, "")} if self.option else {"FlashMLA": peer}
         )
-        flops = 2 * self.q_len * self.heads * self.topk * (self.dim + 512)
+        flops = 2 * picked_pairs(layers[0]) * self.heads * (self.dim + 512)
         return Workload(moved, flops, {OURS: ours, **baseline}, {XLA: plain})
 
 
@@ -200,6 +211,12 @@ PREFILL = [
     SparsePrefill(4096, 16, 32768, 2048),
     SparsePrefill(4096, 64, 32768, 512, dim=512),
     SparsePrefill(4096, 128, 32768, 1024, dim=512),
+]
+
+SHARED: list[SparseDecode | SparsePrefill] = [
+    SparseDecode(64, 4, 16, 32768, 2048, indices="shared"),
+    SparsePrefill(4096, 16, 32768, 2048, indices="shared"),
+    SparsePrefill(8192, 16, 8192, 2048, indices="shared"),
 ]
 
 SM80: list[SparseDecode | SparsePrefill] = [

@@ -16,6 +16,8 @@ DOCUMENTED: dict[str, Sequence[Case]] = {
     "prefill-forward-sm80": prefill.FORWARD_SM80,
     "prefill-backward-sm80": prefill.BACKWARD_SM80,
     "sparse-training": training.SPARSE,
+    "sparse-shared": sparse.SHARED,
+    "sparse-training-shared": training.SHARED,
     "top-k": training.TOP_K,
     "indexer": training.INDEXER,
     "decode-masks": decode.MASKS,

@@ -11,7 +11,8 @@ import jax_mla
 from benchmarks import timing
 from benchmarks.case import OURS, XLA, Chain, Contenders, Subject, Workload
 from benchmarks.decode import shuffled_table
-from benchmarks.sparse import prefill_inputs
+from benchmarks.indices import Indices
+from benchmarks.sparse import picked_pairs, prefill_inputs
 
 _PAGE_SIZE, _INDEX_DIM = 64, 128
 
@@ -26,16 +27,14 @@ class SparseTraining:
     kv_len: int
     topk: int
     dim: int = 576
+    indices: Indices = "uniform"
+    documents: int = 1
 
     def prepare(self) -> Workload:
         torch.manual_seed(0)
         moved = 2 * (self.q_len * self.heads + self.kv_len) * self.dim + 4 * self.q_len * self.topk
-        layers = timing.to_jax(
-            [
-                prefill_inputs(self.q_len, self.heads, self.kv_len, self.topk, self.dim)
-                for _ in range(2 if self.q_len > 1000 else 32)
-            ]
-        )
+        inputs = [prefill_inputs(self) for _ in range(2 if self.q_len > 1000 else 32)]
+        layers = timing.to_jax(inputs)
         columns = {"backward": 3 * self.dim + 1024, "indexer_backward": 3 * self.dim}.get(
             self.operation, self.dim
         )
@@ -49,11 +48,11 @@ class SparseTraining:
                 Subject(subject.library, "xla", calls=1 if self.q_len > 1000 else None)
             ),
         }
-        return Workload(moved, 2 * self.q_len * self.heads * self.topk * columns, contenders)
+        return Workload(moved, 2 * picked_pairs(inputs[0]) * self.heads * columns, contenders)
 
     def _pull_back(self, function: Any, subject: Subject, layers: Any) -> Chain:
         forward = timing.jit(
-            lambda q, kv, indices: jax.vjp(lambda *x: function(subject, *x, indices), q, kv),
+            lambda q, kv, *picks: jax.vjp(lambda *x: function(subject, *x, *picks), q, kv),
             subject.implementation,
         )
         saved = [forward(*layer) for layer in layers]
@@ -63,7 +62,7 @@ class SparseTraining:
 
     def _attend(self, subject: Subject, *arrays: Any) -> Any:
         return subject.library.flash_mla_sparse_fwd(
-            *arrays, self.dim**-0.5, implementation=subject.implementation
+            *arrays[:3], self.dim**-0.5, topk_length=arrays[3], implementation=subject.implementation
         )
 
     def backward(self, subject: Subject, layers: Any) -> Chain:
@@ -73,12 +72,16 @@ class SparseTraining:
         how = subject.implementation
         lse = timing.jit(lambda *x: self._attend(subject, *x)[2], how)
         return timing.jax_chain(
-            lambda *x: (subject.library.sparse_attention_probs(*x, self.dim**-0.5, implementation=how),),
+            lambda *x: (
+                subject.library.sparse_attention_probs(
+                    *x[:3], x[4], self.dim**-0.5, topk_length=x[3], implementation=how
+                ),
+            ),
             [(*layer, lse(*layer)) for layer in layers],
             implementation=how,
         )
 
-    def _scores(self, subject: Subject, q: Any, k: Any, indices: Any) -> Any:
+    def _scores(self, subject: Subject, q: Any, k: Any, indices: Any, _: Any) -> Any:
         return subject.library.indexer_scores(q, k, q[..., 0], indices, implementation=subject.implementation)
 
     def indexer_scores(self, subject: Subject, layers: Any) -> Chain:
@@ -215,6 +218,15 @@ SPARSE = [
     SparseTraining("probabilities", 4096, 128, 8192, 2048),
     SparseTraining("indexer_scores", 4096, 64, 8192, 2048, dim=128),
     SparseTraining("indexer_backward", 4096, 64, 8192, 2048, dim=128),
+]
+
+SHARED = [
+    SparseTraining("backward", 4096, 16, 32768, 2048, indices="shared"),
+    SparseTraining("backward", 4096, 64, 32768, 2048, indices="shared"),
+    SparseTraining("backward", 8192, 128, 8192, 2048, indices="shared"),
+    SparseTraining("probabilities", 4096, 16, 32768, 2048, indices="shared"),
+    SparseTraining("indexer_scores", 4096, 64, 32768, 2048, dim=128, indices="shared"),
+    SparseTraining("indexer_backward", 4096, 64, 32768, 2048, dim=128, indices="shared"),
 ]
 
 TOP_K = [
