@@ -14,6 +14,7 @@ from jax_mla._core import checks
 from jax_mla._core.backend import Backend, Implementation, choose_backend
 from jax_mla._core.checks import E4M3
 from jax_mla._core.mesh import replicated, sharded_like
+from jax_mla._core.operands import Results
 from jax_mla._core.ragged import RaggedTokens, Ranges, of_requests
 from jax_mla._indexer import cuda
 from jax_mla._indexer.call import IndexerOperands, IndexerSettings, TopKOperands
@@ -77,8 +78,9 @@ def lightning_indexer(
     cache_seqlens: ArrayLike | None = None,
     causal: bool = True,
     ends: ArrayLike | None = None,
+    return_slots: bool = False,
     implementation: Implementation | None = None,
-) -> jax.Array:
+) -> Any:
     """For each query, the `topk` keys with the largest `sum_h weights[h] * relu(q[h] . k)`.
 
     Args:
@@ -96,6 +98,8 @@ def lightning_indexer(
       causal: Each query chooses among the keys up to its own position. The last query has the last key's.
       ends: One integer for each query, in `q`'s leading axes. Only keys before that position count. It
         narrows what `causal` and the lengths allow.
+      return_slots: Whether to return `(positions, slots)`. A slot is a key's row in the cache, as
+        `logical_to_slots` gives it, or in the packed keys. It is `-1` where the position is.
       implementation: `"cuda"`, `"xla"`, or None for the kernels where they can run.
 
     Returns:
@@ -123,10 +127,16 @@ def lightning_indexer(
         keys, kv_format = _paged_keys(k, block_table, cache_seqlens, batch, dim)
     checks.expect_compatible_dtypes(q=queries, k=keys.cache)
 
-    settings = IndexerSettings(_count("topk", topk), kv_format, shares_keys=math.prod(leading[:-1]) > batch)
+    settings = IndexerSettings(
+        _count("topk", topk),
+        kv_format,
+        shares_keys=math.prod(leading[:-1]) > batch,
+        returns_slots=checks.static_flag("return_slots", return_slots),
+    )
     backend = choose_backend(implementation, lambda: cuda.why_no_indexer(queries, keys.cache, keys.capacity))
     causal = checks.static_flag("causal", causal)
-    return _index(queries, head_weights, boundaries, given_ends, keys, settings, causal, backend)
+    chosen = _index(queries, head_weights, boundaries, given_ends, keys, settings, causal, backend)
+    return chosen if settings.returns_slots else chosen[0]
 
 
 def _count(name: str, value: int) -> int:
@@ -218,7 +228,7 @@ def _index(
     settings: IndexerSettings,
     causal: bool,
     backend: Backend,
-) -> jax.Array:
+) -> Results:
     """Finds how many keys each query has, and where they are."""
     located, lengths = keys.locate()
     if boundaries is None:
@@ -235,5 +245,5 @@ def _index(
     if given_ends is not None:
         ends = jnp.minimum(sharded_like(ends, given_ends), given_ends)
     operands = IndexerOperands(q=q, weights=weights, ends=ends.clip(0), **located)
-    positions = choose_keys(operands, settings, backend)
-    return positions if boundaries is None else positions[:, 0]
+    chosen = choose_keys(operands, settings, backend)
+    return tuple(part if boundaries is None else part[:, 0] for part in chosen)

@@ -29,6 +29,7 @@ class IndexerSettings(NamedTuple):
     kv_format: Format
     shares_keys: bool
     """Whether there are more queries than requests."""
+    returns_slots: bool = False
     returns_scores: bool = False
     """Whether the chosen keys' scores are needed too, to choose among several shards' choices."""
 

@@ -107,7 +107,9 @@ def _choose_across_pages(
     return jnp.where(chosen < 0, -1, jnp.take_along_axis(positions, chosen, axis=1, mode="clip"))
 
 
-def choose_keys(operands: IndexerOperands, settings: IndexerSettings, backend: Backend) -> jax.Array:
+def choose_keys(operands: IndexerOperands, settings: IndexerSettings, backend: Backend) -> Results:
+    """Returns the positions, and their slots if the settings ask."""
+
     def on_shard(operands: IndexerOperands, mesh_axes: MeshAxes) -> Results:
         (rows, q_len), table, sources = operands.ends.shape, operands.table, operands.sources
         if sources is None:
@@ -120,14 +122,15 @@ def choose_keys(operands: IndexerOperands, settings: IndexerSettings, backend: B
             positions = _choose_across_pages(flat, table, settings, backend, mesh_axes["pages"])
         else:
             positions, _ = _choose_keys(flat, settings, backend)
-        return (positions.reshape(rows, q_len, settings.topk),)
+        chosen = (positions, xla.slots(flat, positions)) if settings.returns_slots else (positions,)
+        return tuple(part.reshape(rows, q_len, settings.topk) for part in chosen)
 
     axes = Axes.of(
         operands,
-        ["batch q_len topk"],
+        ["batch q_len topk"] * (1 + settings.returns_slots),
         "batch q_len" if operands.table is None else "batch q_len pages",
         {"requests": BATCH} if operands.sources is None else {},
         stationary=frozenset({"pages"}),
     )
     operands = jax.lax.stop_gradient(operands.replace(q=require_platform(backend, operands.q)))
-    return distribute(on_shard, axes, (settings, backend))(vary_together(operands))[0]
+    return distribute(on_shard, axes, (settings, backend))(vary_together(operands))

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jax_mla._cache.slots import NO_SLOT, look_up_slots
 from jax_mla._cache.xla import read_stored
 from jax_mla._core.blocks import BLOCK_ELEMENTS, map_blocks
 from jax_mla._core.checks import E4M3
@@ -31,6 +32,13 @@ def top_k(operands: TopKOperands, k: int) -> jax.Array:
         )
 
     return map_blocks(of_block, operands, BLOCK_ELEMENTS // width)
+
+
+def slots(operands: ScoreOperands, positions: jax.Array) -> jax.Array:
+    sources = operands.sources[:, None]
+    if operands.table is None:
+        return jnp.where(positions < 0, NO_SLOT, sources + positions)
+    return look_up_slots(sources, positions, operands.table, operands.keys.shape[1])
 
 
 def scores(operands: ScoreOperands, settings: IndexerSettings, width: int) -> jax.Array:

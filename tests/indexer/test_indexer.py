@@ -45,6 +45,25 @@ def test_packed(implementation, q_dtype, k_dtype):
     case.check_ragged(implementation, case.packed(k_dtype), [130, 2, 101, 1], tokens=240)
 
 
+def slots_in(keys, positions):
+    """For `[batch, q_len, topk]` positions."""
+    if "block_table" in keys:
+        return jax_mla.logical_to_slots(positions, keys["block_table"], keys["k"].shape[1])
+    return np.where(positions < 0, -1, positions + keys["cu_seqlens_kv"][:-1, None, None])
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("form", ["paged", "packed"])
+def test_slots(implementation, form):
+    case = integer_case(q_len=3, heads=32)
+    keys = case.packed(BF16) if form == "packed" else case.paged("index_fp8", 7)
+    expected = np.stack([case.expected(), slots_in(keys, case.expected())])
+    np.testing.assert_array_equal(case.run(implementation, keys, return_slots=True), expected)
+    q, weights = map(np.concatenate, (case.q, case.weights))
+    ragged = index(implementation, q, weights, keys, cu_seqlens_q=3 * np.arange(5), return_slots=True)
+    np.testing.assert_array_equal(ragged, expected.reshape(2, -1, TOPK))
+
+
 def test_without_a_causal_mask(implementation):
     case = integer_case([60, 7], q_len=20, heads=4)
     np.testing.assert_array_equal(
@@ -104,10 +123,13 @@ def test_vmap(implementation, form):
     members = [(x.q, x.weights, x.packed(E4M3) if form == "packed" else x.paged("index_fp8")) for x in cases]
     q, weights, keys = jax.tree.map(lambda *x: np.stack(x), *members)
     in_axes = (0, 0, None if form == "only q" else 0)
-    results = jax.vmap(functools.partial(index, implementation), in_axes)(
+    positions, slots = jax.vmap(functools.partial(index, implementation, return_slots=True), in_axes)(
         q, weights, members[0][2] if form == "only q" else keys
     )
-    np.testing.assert_array_equal(results, [case.expected() for case in cases])
+    np.testing.assert_array_equal(positions, [case.expected() for case in cases])
+    np.testing.assert_array_equal(
+        slots, [slots_in(x[2], own) for x, own in zip(members, positions, strict=True)]
+    )
 
 
 @pytest.mark.parametrize("kind", MESH_KINDS)
@@ -121,8 +143,11 @@ def test_sharded_queries_need_no_collective(kind, form):
         arrays = place(
             mesh, (np.concatenate(case.q), np.concatenate(case.weights)), [P(("data", "model"))] * 2
         )
-    result, collectives = run_and_list_collectives(lambda *x: index(None, *x, keys), *arrays)
-    np.testing.assert_array_equal(np.asarray(result).reshape(2, 4, -1), case.expected())
+    result, collectives = run_and_list_collectives(
+        lambda *x: index(None, *x, keys, return_slots=True), *arrays
+    )
+    expected = [case.expected(), slots_in(keys, case.expected())]
+    np.testing.assert_array_equal(np.asarray(result).reshape(2, 2, 4, -1), expected)
     assert not collectives
 
 
@@ -160,8 +185,9 @@ def test_cache_sharded_over_its_pages_is_not_gathered(kind):
     case, mesh = integer_case(q_len=2, heads=1), make_mesh(kind)
     keys = case.paged("index_fp8")
     arrays = place(mesh, (case.q, keys["k"]), (P("data"), P("model")))
-    compiled = jax.jit(lambda q, k: index(None, q, case.weights, keys | {"k": k})).lower(*arrays).compile()
-    np.testing.assert_array_equal(compiled(*arrays), case.expected())
+    step = jax.jit(lambda q, k: index(None, q, case.weights, keys | {"k": k}, return_slots=True))
+    compiled = step.lower(*arrays).compile()
+    np.testing.assert_array_equal(compiled(*arrays), [case.expected(), slots_in(keys, case.expected())])
     assert largest_transfer(compiled) <= 4 * case.expected().size
 
 
