@@ -48,6 +48,8 @@ class Workload:
     """Contenders that are slow to compile and far behind, and so run only on request."""
     fp8: bool = False
     """Whether the products' operands are FP8."""
+    steady: bool = False
+    """Whether to time it under steady load, and not in bursts."""
 
 
 class Case(Protocol):

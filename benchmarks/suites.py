@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from benchmarks import cache, decode, prefill, serving, sparse, sweep, training
+from benchmarks import cache, decode, indexer, prefill, serving, sparse, steady, sweep, training
 from benchmarks.case import Case, describe
 
 # What docs/performance.md shows. The most important come first, in case a run is cut short.
@@ -18,8 +18,9 @@ DOCUMENTED: dict[str, Sequence[Case]] = {
     "sparse-training": training.SPARSE,
     "sparse-shared": sparse.SHARED,
     "sparse-training-shared": training.SHARED,
-    "top-k": training.TOP_K,
-    "indexer": training.INDEXER,
+    "top-k": indexer.TOP_K,
+    "indexer": indexer.INDEXER,
+    "steady-load": steady.MAIN,
     "decode-masks": decode.MASKS,
     "decode-logits": decode.LOGITS,
     "prefill-logits": prefill.LOGITS,
@@ -28,7 +29,7 @@ DOCUMENTED: dict[str, Sequence[Case]] = {
     "decode-mixed": serving.MIXED,
     "decode-invariant": [*decode.INVARIANT, *sparse.INVARIANT],
     "decode-sm80": [*decode.SM80, *sparse.SM80],
-    "indexer-sm80": training.SM80,
+    "indexer-sm80": indexer.SM80,
     "cache-sm80": cache.SM80,
     "cache": cache.MAIN,
 }

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from benchmarks import cache
 from benchmarks.case import Case
 from benchmarks.decode import Decode
+from benchmarks.indexer import Indexer, TopK
 from benchmarks.prefill import Prefill
 from benchmarks.serving import Mixed
 from benchmarks.sparse import SparseDecode, SparsePrefill
-from benchmarks.training import Indexer, SparseTraining, TopK
+from benchmarks.training import SparseTraining
 
 
 def _shards(*heads: int) -> list[int]:

@@ -24,6 +24,7 @@ from benchmarks.case import Chain
 _BURST_SECONDS = 0.01
 _REST_SECONDS = 0.02
 _SAMPLES = 7
+_STEADY_SECONDS = 1.0
 _GRAPH_CALLS = 6  # XLA records a CUDA graph only for chains this long.
 _RETURNED_CALLS = 16  # Past this, returning the arrays takes longer than filling them.
 _ROTATED_BYTES = 400e6  # Eight times an H100's L2.
@@ -134,3 +135,13 @@ def microseconds_per_call(chains: dict[str, Chain]) -> dict[str, float]:
         for name, chain in chains.items():
             samples[name].append(_seconds_per_launch(chain, launches[name]) / chain.calls * 1e6)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def steady_microseconds_per_call(chains: dict[str, Chain]) -> dict[str, float]:
+    """Each chain runs for a second, while the clock settles, and is timed over the next."""
+    times = {}
+    for name, chain in chains.items():
+        launches = math.ceil(_STEADY_SECONDS / min(_burst(chain, 2) / 2 for _ in range(2)))
+        _burst(chain, launches)
+        times[name] = _burst(chain, launches) / launches / chain.calls * 1e6
+    return times

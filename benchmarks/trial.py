@@ -64,14 +64,15 @@ class Trial:
         return found
 
     def time(self) -> dict[str, Any]:
+        measure = (
+            timing.steady_microseconds_per_call if self.workload.steady else timing.microseconds_per_call
+        )
         return {
             "case": describe(self.case),
             "bytes": self.workload.bytes,
             "flops": self.workload.flops,
             "fp8": self.workload.fp8,
-            "microseconds": {
-                name: round(time, 2) for name, time in timing.microseconds_per_call(self.chains).items()
-            },
+            "microseconds": {name: round(time, 2) for name, time in measure(self.chains).items()},
             "problems": self.problems,
         }
 

@@ -35,7 +35,7 @@ class _Bench:
         if not torch.cuda.is_available():
             raise RuntimeError("the benchmarks need an NVIDIA GPU")
         versions = {module.__name__: str(module.__version__) for module in (jax_mla, jax, torch)}
-        for peer in ("nvidia-cudnn-cu13", "sgl-flash-mla"):
+        for peer in ("nvidia-cudnn-cu13", "sgl-flash-mla", "fa3-fwd"):
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 versions[peer] = importlib.metadata.version(peer)
         return {"device": jax.devices()[0].device_kind, "versions": versions}
