@@ -11,7 +11,7 @@ from jax_mla._core.backend import Implementation, choose_backend
 from jax_mla._core.masks import MaskRule
 from jax_mla._core.operands import Results
 from jax_mla._core.split import join_parts
-from jax_mla._prefill import cuda, tags
+from jax_mla._prefill import bitmask, cuda, tags
 from jax_mla._prefill.call import Columns, PrefillOperands, PrefillSettings
 from jax_mla._prefill.op import prefill
 
@@ -30,6 +30,8 @@ def mla_attention(
     kv_segment_ids: ArrayLike | None = None,
     positions: ArrayLike | None = None,
     kv_positions: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    indices: ArrayLike | None = None,
     attn_sink: ArrayLike | None = None,
     window: int | None = None,
     chunk: int | None = None,
@@ -48,6 +50,9 @@ def mla_attention(
       segment_ids, kv_segment_ids: `[batch, len]`. Tokens attend where their ids are equal.
       positions, kv_positions: `[batch, len]`, in any order and within int32. They replace the index in the
         masks.
+      mask: bool `[batch or 1, len, kv_len]`, shared by all heads. True keeps a key.
+      indices: The same choice as integers `[batch or 1, len, topk]`: each query's keys, in any order. Those
+        outside `[0, kv_len)` are skipped, and repeats count once.
       attn_sink: `[heads]`. Scales the output by `1 / (1 + exp(sink - lse))`.
       window: Keep keys less than this far away, on either side.
       chunk: Keep keys with the same `position // chunk`.
@@ -86,6 +91,7 @@ def mla_attention(
         implementation=implementation,
         statistics=("lse", "max_logits") if checks.static_flag("return_stats", return_stats) else ("lse",),
         attends_itself=operands.q_len == operands.kv_len and kv_segment_ids is None and kv_positions is None,
+        choice=_choice_of_keys(mask, indices, operands),
     )
     out, lse, *max_logits = results if misplaced is None else _spoil(results, misplaced)
     return (out, jax.lax.stop_gradient(max_logits[0]), lse) if max_logits else out
@@ -106,6 +112,20 @@ def _token_integers(name: str, of_queries: Any, of_keys: Any, operands: PrefillO
             f"kv_{name}", of_keys, "batch kv_len", batch=batch, kv_len=kv_len
         )
     return given
+
+
+def _choice_of_keys(mask: Any, indices: Any, operands: PrefillOperands) -> jax.Array | None:
+    """Whichever of the two is given."""
+    if mask is not None and indices is not None:
+        raise ValueError("mask and indices are two forms of one choice of keys; pass only one of them.")
+    if mask is None and indices is None:
+        return None
+    name, value = ("mask", mask) if indices is None else ("indices", indices)
+    value = checks.host_or_device_array(name, value)
+    sizes = {"batch": 1 if value.shape[:1] == (1,) else len(operands.q), "len": operands.q_len}
+    if indices is None:
+        return checks.bool_array(name, value, "batch len kv_len", kv_len=operands.kv_len, **sizes)
+    return checks.index_array(name, value, "batch len topk", **sizes)
 
 
 @jax.jit
@@ -255,7 +275,9 @@ def _attend_varlen(
     distinct = {id(array): array for array in jax.tree.leaves(operands)}
     batched = {key: array[None] for key, array in distinct.items()}
     operands = jax.tree.map(lambda array: batched[id(array)], operands)
-    out, lse = _attend((operands, columns), *arguments, statistics=("lse",), attends_itself=False, **options)
+    out, lse = _attend(
+        (operands, columns), *arguments, statistics=("lse",), attends_itself=False, choice=None, **options
+    )
     return out.squeeze(0), lse.squeeze(0)
 
 
@@ -267,6 +289,7 @@ def _attend(
     *,
     statistics: tuple[str, ...],
     attends_itself: bool,
+    choice: jax.Array | None,
     attn_sink: ArrayLike | None = None,
     window: int | None = None,
     chunk: int | None = None,
@@ -299,6 +322,12 @@ def _attend(
         statistics=statistics,
         attends_itself=attends_itself,
     )
-    return prefill(
-        operands, settings, choose_backend(implementation, lambda: cuda.why_unsupported(operands, settings))
+    backend = choose_backend(
+        implementation,
+        lambda: cuda.why_unsupported(operands, settings) if choice is None else "the kernels take no mask",
     )
+    if choice is not None and choice.dtype == bool:
+        operands = operands.replace(mask=bitmask.pack_bools(choice, backend))
+    elif choice is not None:
+        operands = operands.replace(mask=bitmask.pack_indices(choice, operands.kv_len, backend))
+    return prefill(operands, settings, backend)

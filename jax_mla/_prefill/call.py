@@ -58,6 +58,8 @@ class PrefillOperands(Operands):
     kv_segments: jax.Array | None = operand(jnp.int32, "batch kv_len", default=None)
     q_positions: jax.Array | None = operand(jnp.int32, "batch q_len", default=None)
     kv_positions: jax.Array | None = operand(jnp.int32, "batch kv_len", default=None)
+    mask: jax.Array | None = operand(jnp.uint32, "mask_batch q_len words", default=None)
+    """As `bitmask` packs it. Has `q`'s batch, or one row for all."""
     query_shard: jax.Array | None = operand(jnp.int32, "pair", default=None)
     """On a shard of the queries: the index of its first, and the number on all shards."""
 

@@ -45,6 +45,8 @@ def _axes(operands: PrefillOperands, results: Mapping[str, tuple[str, int]]) -> 
     """
     heads_of = {"kv_heads": operands.k, "rope_heads": operands.k_rope}
     renamed = {axis: "heads" for axis, x in heads_of.items() if x is not None and x.shape[2] > 1}
+    if operands.mask is not None and len(operands.mask) == len(operands.q):
+        renamed["mask_batch"] = "batch"
     result_bytes = tuple(
         math.prod((operands.k if axes == KEY_AXES else operands.q).shape[:3]) * size
         for axes, size in results.values()

@@ -17,6 +17,7 @@ from jax_mla._core.softmax import (
     softmax_weights,
 )
 from jax_mla._core.split import join_parts, split_parts
+from jax_mla._prefill import bitmask
 from jax_mla._prefill.call import BackwardOperands, PrefillOperands, PrefillSettings
 from jax_mla._prefill.visibility import SKIPPED, Sequences, Span, Tags, classify_tiles, pair_mask
 
@@ -47,6 +48,7 @@ class _Blocked(NamedTuple):
     v: jax.Array
     q_tags: Tags
     k_tags: Tags
+    mask: jax.Array | None
     invalid: jax.Array
     needed: jax.Array
     """`[query blocks, key blocks]`."""
@@ -77,15 +79,18 @@ class _Blocked(NamedTuple):
         affordable = max((BLOCK_ELEMENTS // max(batch * heads, 1)).bit_length() // 2, 4)
         block = min(1 << affordable, 512, max(tokens_q, tokens_kv))
         needed = (classify_tiles(q_tags, k_tags, settings.rule, block, block) != SKIPPED).any(axis=0)
+        if operands.mask is not None:
+            needed &= _chosen_blocks(operands.mask, block, needed.shape[1])
         arrays = (
             q.reshape(batch, tokens_q, kv_heads, heads // kv_heads, q.shape[3]),
             k,
             settings.v.of(operands.v),
             q_tags,
             k_tags,
+            operands.mask,
         )
-        q, k, v, q_tags, k_tags = jax.tree.map(lambda array: _pad(array, block), arrays)
-        return cls(q, k, v, q_tags, k_tags, invalid, needed, tokens_q, tokens_kv, block, settings)
+        q, k, v, q_tags, k_tags, mask = jax.tree.map(lambda array: _pad(array, block), arrays)
+        return cls(q, k, v, q_tags, k_tags, mask, invalid, needed, tokens_q, tokens_kv, block, settings)
 
     def take(self, arrays: Any, index: jax.Array) -> Any:
         return jax.tree.map(
@@ -98,6 +103,8 @@ class _Blocked(NamedTuple):
         is_query, is_key = i * self.block + offsets < self.tokens_q, j * self.block + offsets < self.tokens_kv
         exists = is_query[:, :, None] & is_key[:, None]
         mask = exists & pair_mask(self.take(self.q_tags, i), self.take(self.k_tags, j), self.settings.rule)
+        if self.mask is not None:
+            mask &= bitmask.unpack(self.take(self.mask, i), j * self.block + offsets[0])
         products = product("bqhgd,bkhd->bqhgk", self.take(self.q, i), self.take(self.k, j))
         return products.astype(accumulator_dtype(self.q, self.k, self.v)) * self.settings.scale, mask[
             :, :, None, None
@@ -106,6 +113,13 @@ class _Blocked(NamedTuple):
 
 def _pad(array: jax.Array, block: int) -> jax.Array:
     return jnp.pad(array, [(0, 0), (0, -array.shape[1] % block), *[(0, 0)] * (array.ndim - 2)])
+
+
+def _chosen_blocks(bits: jax.Array, block: int, key_blocks: int) -> jax.Array:
+    """`[query blocks, key blocks]`: whether any bit is set."""
+    of_any_query = jax.lax.reduce_or(_pad(bits, block).reshape(len(bits), -1, block, bits.shape[2]), [0, 2])
+    chosen = bitmask.unpack(of_any_query[None], jnp.arange(key_blocks * block, dtype=jnp.int32))
+    return chosen.reshape(-1, key_blocks, block).any(axis=2)
 
 
 def _unblock(blocks: jax.Array, tokens: int) -> jax.Array:

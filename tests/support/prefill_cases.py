@@ -137,17 +137,21 @@ def varlen_case(q_lengths, kv_lengths=None, tokens=None, **arguments):
 def batched_case(batch, q_len, kv_len=None, **arguments):
     options, masks = _split_options(arguments)
     kv_len = q_len if kv_len is None else kv_len
-    names = ("segment_ids", "kv_segment_ids", "positions", "kv_positions")
+    names = ("segment_ids", "kv_segment_ids", "positions", "kv_positions", "mask", "indices")
     indices = {name: np.asarray(arguments.pop(name)) for name in names if name in arguments}
     sequences = []
     for row in range(batch):
-        given = {name: array[row] for name, array in indices.items()}
+        given = {name: array[row % len(array)] for name, array in indices.items()}
         positions = given.get("positions", np.arange(kv_len - q_len, kv_len))
         visible = oracle.visible_pairs(
             positions, given.get("kv_positions", given.get("positions", np.arange(kv_len))), **masks
         )
         if "segment_ids" in given:
             visible &= given["segment_ids"][:, None] == given.get("kv_segment_ids", given["segment_ids"])
+        if "mask" in given:
+            visible &= given["mask"]
+        if "indices" in given:
+            visible &= (given["indices"][:, :, None] == np.arange(kv_len)).any(axis=1)
         sequences.append((row, row, visible))
     options["return_stats"] = True
     return _make_case(

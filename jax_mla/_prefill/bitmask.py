@@ -1,0 +1,69 @@
+"""A choice of keys for each query, packed into bits.
+
+The bits are uint32 `[batch, q_len, words]`. Key `j` is bit `j % 32` of word `j // 32`. Rows are padded with
+zeros to a multiple of 16 bytes.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jax_mla._core.axes import Axes
+from jax_mla._core.backend import Backend
+from jax_mla._core.operands import Operands, Results, operand
+from jax_mla._core.sharding import distribute
+
+WORD_BITS = 32
+_ROW_ALIGNMENT = 128
+
+
+class _Choice(Operands):
+    """Holds one of the two."""
+
+    bools: jax.Array | None = operand(jnp.bool_, "batch q_len kv_len", default=None)
+    indices: jax.Array | None = operand(jnp.int32, "batch q_len topk", default=None)
+
+
+def pack_bools(mask: jax.Array, backend: Backend) -> jax.Array:
+    return _pack(_Choice(bools=mask), mask.shape[2], backend)
+
+
+def pack_indices(indices: jax.Array, kv_len: int, backend: Backend) -> jax.Array:
+    """Skips indices outside `[0, kv_len)`."""
+    return _pack(_Choice(indices=indices), kv_len, backend)
+
+
+def unpack(bits: jax.Array, keys: jax.Array) -> jax.Array:
+    """bool `[batch, q_len, len(keys)]`: whether each query chose these keys."""
+    words = jnp.take(bits, keys // WORD_BITS, axis=2, fill_value=0)
+    return words >> (keys % WORD_BITS).astype(jnp.uint32)[None, None] & 1 != 0
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _pack(choice: _Choice, kv_len: int, backend: Backend) -> jax.Array:
+    axes = Axes.of(choice, ["batch q_len words"], "batch q_len")
+    on_xla = functools.partial(_pack_with_xla, kv_len=kv_len)
+    return distribute(lambda shard, _: on_xla(shard), axes, (kv_len, backend))(choice)[0]
+
+
+def _words(kv_len: int) -> int:
+    return (kv_len + -kv_len % _ROW_ALIGNMENT) // WORD_BITS
+
+
+def _pack_with_xla(choice: _Choice, kv_len: int) -> Results:
+    def from_bools(row: jax.Array) -> jax.Array:
+        flags = jnp.pad(row, (0, -kv_len % _ROW_ALIGNMENT)).reshape(_words(kv_len), WORD_BITS)
+        return (flags.astype(jnp.uint32) << jnp.arange(WORD_BITS, dtype=jnp.uint32)[None]).sum(
+            axis=1, dtype=jnp.uint32
+        )
+
+    def from_indices(row: jax.Array) -> jax.Array:
+        # XLA scatters with sums, in which a repeat would carry into the next bit.
+        keys = jnp.sort(row)
+        counts = (keys != jnp.pad(keys, (1, 0), constant_values=-1)[:-1]) & (keys >= 0) & (keys < kv_len)
+        bits = counts.astype(jnp.uint32) << (keys % WORD_BITS).astype(jnp.uint32)
+        return jax.ops.segment_sum(bits, keys // WORD_BITS, _words(kv_len))
+
+    (rows,) = choice.arrays().values()
+    return (jax.vmap(jax.vmap(from_bools if choice.indices is None else from_indices))(rows),)
