@@ -54,7 +54,7 @@ endmacro()
 
 # Every GPU from Ampere on runs these: as machine code for 8.x, and as PTX that the driver compiles on others.
 compile_for(sm80 80 "/sm80/[^/]*$")
-compile_for(every_gpu "80;90-real" "csrc/(cache/rows|decode/schedule/list_units|indexer/top_k).cu$")
+compile_for(every_gpu "80;90-real" "csrc/(cache/rows|decode/schedule/list_units|indexer/top_k|prefill/bitmask).cu$")
 target_sources(_kernels PRIVATE ${sources})
 
 foreach(target ${targets})

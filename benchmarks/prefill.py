@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks import timing
+from benchmarks import flash_attention_3, timing
 from benchmarks.case import OURS, Chain, Contenders, Subject, Workload
 from benchmarks.logits import Logits, shape_logits
 
@@ -28,12 +28,16 @@ class Prefill:
     form: str = "batch"
     """How jax_mla is given the sequences: as a `batch`, through `varlen`, or in one row with `segments`."""
     logits: Logits = "normal"
+    choice: str = "none"
+    """Gives jax_mla a random quarter of the keys for each query, as a `mask` or as `indices`."""
     sm80: bool = False
     """Runs the kernels for other GPUs, beside FlashAttention-2, which is written for the same ones."""
 
     def attend(self, subject: Subject, q: Any, k: Any, v: Any, layout: jax.Array) -> jax.Array:
         options: Any = {"causal": self.causal, "deterministic": self.deterministic}
         options["implementation"] = subject.implementation
+        if self.choice != "none":
+            options[self.choice] = layout
         if self.form == "batch":
             return subject.library.mla_attention(q, k, v, **options)
         q, k, v = (jax.lax.collapse(x, 0, 2) for x in (q, k, v))
@@ -56,6 +60,12 @@ class Prefill:
         q, k, *rest = (timing.normal(self.batch, self.length, self.heads, dim) for dim in dims)
         shape_logits(self.logits, q, k, torch.linspace(0, 1, self.length, device="cuda")[:, None])
         return [q, k, *rest]
+
+    def _chosen_keys(self) -> jax.Array:
+        scores = torch.rand(self.batch, self.length, self.length, device="cuda").tril()
+        indices = scores.topk(self.length // 4).indices.sort().values
+        mask = torch.zeros_like(scores, dtype=torch.bool).scatter(2, indices, True)
+        return timing.to_jax(mask if self.choice == "mask" else indices.int())
 
     def in_jax(
         self, attend: Callable[..., jax.Array], layers: Any, layout: jax.Array, implementation: str = "cuda"
@@ -102,6 +112,8 @@ class Prefill:
         layout = jnp.arange(self.batch + 1) * self.length
         if self.form == "segments":
             layout = jnp.arange(self.batch * self.length)[None] // self.length
+        if self.choice != "none":
+            layout = self._chosen_keys()
 
         def ours(subject: Subject) -> Chain:
             with timing.sm80_kernels(self.sm80):
@@ -121,6 +133,8 @@ class Prefill:
             contenders["FlashAttention-2"] = flash_attention
         else:
             contenders["cuDNN"] = lambda _: self.in_torch(SDPBackend.CUDNN_ATTENTION, layers)
+            if not self.backward and self.dim_v >= 128:  # Its wheel has no gradients, nor narrower values.
+                contenders[flash_attention_3.NAME] = lambda _: flash_attention_3.forward(layers, self.causal)
         extras: Contenders = {"jax.nn": lambda _: self.in_jax(self.attend_padded, layers, layout)}
         return Workload(moved, rows * self.length * columns * (1 if self.causal else 2), contenders, extras)
 
@@ -150,5 +164,12 @@ OPTIONS = [
             Prefill(2, 8192, 16, dim=128, form="segments"),
         )
     ),
-    *(dataclasses.replace(BACKWARD[i], deterministic=True) for i in (1, 4)),
+    *(dataclasses.replace(BACKWARD[i], deterministic=True) for i in (0, 1, 3, 4)),
+]
+
+MASKED = [
+    Prefill(1, 8192, heads, backward=backward, choice=choice)
+    for backward in (False, True)
+    for heads in (16, 128)
+    for choice in ("none", "mask", "indices")
 ]

@@ -25,6 +25,7 @@ DOCUMENTED: dict[str, Sequence[Case]] = {
     "decode-logits": decode.LOGITS,
     "prefill-logits": prefill.LOGITS,
     "prefill-options": prefill.OPTIONS,
+    "prefill-masked": prefill.MASKED,
     "decode-options": decode.OPTIONS,
     "decode-mixed": serving.MIXED,
     "decode-invariant": [*decode.INVARIANT, *sparse.INVARIANT],

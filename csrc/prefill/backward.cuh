@@ -6,7 +6,6 @@
 
 #include "common/softmax.cuh"
 #include "prefill/pass.cuh"
-#include "prefill/query_sums.cuh"
 
 namespace jax_mla::prefill {
 
@@ -16,7 +15,7 @@ struct BackwardProblem {
   const float* log2_sum_exp;
   const float* delta;
   Matrix keywide_gradient, valuewide_gradient;
-  QuerySums dq_sums;
+  SumTiles dq_sums;
   LoadParams<Reader> loads;
 
   template <class Shape>
@@ -103,19 +102,6 @@ struct Statistics {
 template <class Element, int kSteps>
 __device__ inline float2 rounded_pair(const Fragment (&rounded)[kSteps], int element) {
   return unpack<Element>(rounded[element / 8].word[element / 2 % 4]);
-}
-
-// `launch_all` launches Pass::kAll, whose sums are cleared before and rounded after.
-template <bool kHopper, class Launch>
-void with_query_sums(const BackwardParams& params, Stream stream, Launch launch_all) {
-  const QuerySums sums(params);
-  const int tiles = sums.tiles * params.q.nope.heads,
-            dim = kernel_dims(params.q.width(), params.v.width(), true).dim;
-  stream.fill_bytes(sums.data, 0, sizeof(float) * tiles * kSumRows * dim);
-  launch_all(params, stream);
-  launch(params.element == ElementType::kBf16 ? round_sums<Bf16, kHopper> : round_sums<Fp16, kHopper>,
-         {tiles, kWarpgroupThreads, stream}, ordinary(), sums, params.schedule, params.dq, dim,
-         params.softmax_scale);
 }
 
 }  // namespace jax_mla::prefill

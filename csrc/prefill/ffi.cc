@@ -14,6 +14,10 @@ Columns columns_of(const Array& array, int first, int width) {
 
 Columns columns_of(const Array& array) { return columns_of(array, 0, array.size(3)); }
 
+MaskWords mask_words_of(const Array& array) {
+  return {static_cast<uint32_t*>(array.data), array.size(1), array.size(2)};
+}
+
 Inputs inputs_of(Call& call) {
   // These three may be one packed array.
   const auto view = [&](const std::string& name) {
@@ -22,7 +26,7 @@ Inputs inputs_of(Call& call) {
   };
   const Array sequences = call.operand("sequences"), classes = call.optional_operand("classes");
   return {.element = call.operand("q").element(),
-          .has_segments = call.attribute<bool>("has_segments"),
+          .needs_isolation = call.attribute<bool>("needs_isolation"),
           .q = {view("q"), columns_of(call.optional_operand("q_rope"))},
           .k = {view("k"), columns_of(call.optional_operand("k_rope"))},
           .v = {view("v")},
@@ -30,11 +34,12 @@ Inputs inputs_of(Call& call) {
           .schedule = {.sequences = sequences.ints<Sequence>(),
                        .sequence_count = sequences.size(0) - 1,
                        .rule = call.mask_rule(),
-                       .own_tags = call.optional_operand("own_tags").ints<Tag>(),
-                       .other_tags = call.optional_operand("other_tags").ints<Tag>(),
                        .classes = static_cast<const TileClass*>(classes.data),
                        .own_tiles = classes.size(1),
-                       .other_tiles = classes.size(2)},
+                       .other_tiles = classes.size(2),
+                       .own_tags = call.optional_operand("own_tags").ints<Tag>(),
+                       .other_tags = call.optional_operand("other_tags").ints<Tag>(),
+                       .mask = mask_words_of(call.optional_operand("mask"))},
           .scratch = call.result("scratch").ints<Scratch>()};
 }
 
@@ -57,16 +62,56 @@ void backward(Call& call) {
   params.dk = {gradient("dk"), gradient("dk_rope")};
   params.dv = {gradient("dv")};
   params.dq_sums = call.optional_result("dq_sums").floats();
+  params.dq_counters = reinterpret_cast<int*>(params.scratch + 1);
+  params.turns = call.optional_operand("turns").ints();
+  params.deterministic = call.attribute<bool>("deterministic");
   params.pass = params.dq.width() == 0 ? Pass::kKeys : params.dk.width() == 0 ? Pass::kQueries : Pass::kAll;
   (call.takes_hopper() ? sm90::launch_backward : sm80::launch_backward)(params, call.stream());
+}
+
+void pack_mask(Call& call) {
+  const Array choice = call.operand("choice"), bits = call.result("bits");
+  const PackParams params = {.choice = choice.data,
+                             .from_indices = choice.dtype == ffi::S32,
+                             .rows = int64_t{choice.size(0)} * choice.size(1),
+                             .entries = choice.size(2),
+                             .keys = call.attribute<int>("kv_len"),
+                             .words = bits.size(2),
+                             .bits = static_cast<uint32_t*>(bits.data)};
+  launch_pack_mask(params, call.stream());
+}
+
+void arrange_mask(Call& call) {
+  const Array bits = call.operand("bits"), classes = call.result("classes");
+  const Array query_tags = call.operand("query_tags"), key_tags = call.operand("key_tags");
+  const ArrangeParams params = {.bits = static_cast<const uint32_t*>(bits.data),
+                                .batch_shares_bits = bits.size(0) == 1,
+                                .batch = classes.size(0),
+                                .queries = query_tags.size(1),
+                                .keys = key_tags.size(1),
+                                .words = bits.size(2),
+                                .query_tags = query_tags.ints<Tag>(),
+                                .key_tags = key_tags.ints<Tag>(),
+                                .rule = call.mask_rule(),
+                                .owns_queries = call.attribute<bool>("owns_queries"),
+                                .own_rows = call.attribute<int>("own_rows"),
+                                .other_rows = call.attribute<int>("other_rows"),
+                                .mask = mask_words_of(call.result("mask")),
+                                .classes = static_cast<TileClass*>(classes.data),
+                                .own_tiles = classes.size(1),
+                                .other_tiles = classes.size(2)};
+  launch_arrange_mask(params, call.stream());
 }
 
 const Exports kExports([](nb::module_& module) {
   export_handler<forward>(module, "jax_mla_prefill_forward");
   export_handler<backward>(module, "jax_mla_prefill_backward");
+  export_handler<pack_mask>(module, "jax_mla_pack_mask");
+  export_handler<arrange_mask>(module, "jax_mla_arrange_mask");
+  module.attr("prefill_mask_square") = kMaskSquare;
   module.attr("prefill_scratch_words") = sizeof(Scratch) / sizeof(int);
-  module.def("prefill_tile_rows", [](int dim, int dim_v, bool backward, bool hopper) {
-    const Tiling tiling = tiling_for(dim, dim_v, backward, hopper);
+  module.def("prefill_tile_rows", [](int dim, int dim_v, bool backward, bool owns_queries, bool hopper) {
+    const Tiling tiling = tiling_for(dim, dim_v, backward, owns_queries, hopper);
     return nb::make_tuple(tiling.own_rows, tiling.other_rows);
   });
   module.def("prefill_sum_shape", [](int dim, int dim_v, int tokens, int sequences) {

@@ -21,9 +21,9 @@ struct Tiling {
   int own_rows, other_rows;
 };
 
-constexpr Tiling tiling_for(int dim, int dim_v, bool backward, bool hopper) {
+constexpr Tiling tiling_for(int dim, int dim_v, bool backward, bool owns_queries, bool hopper) {
   const bool widest = kernel_dims(dim, dim_v, backward).dim == 256;
-  if (hopper) return {widest && backward ? 64 : 128, widest || backward ? 64 : 128};
+  if (hopper) return {widest && !owns_queries ? 64 : 128, widest || backward ? 64 : 128};
   // These fit in the 99 KB that some GPUs give a block.
   if (backward) return widest ? Tiling{32, 32} : Tiling{64, 64};
   return {widest ? 64 : 128, 64};
@@ -39,5 +39,9 @@ constexpr int kWaryTiles = 32;
 // On Hopper, claiming an item and fetching its own rows takes about this many tiles. Claiming earlier would
 // unbalance the blocks.
 constexpr int kClaimAhead = 3;
+
+// The first block to visit a tile of queries waits for memory, and holds up those that add to its sums
+// afterwards. So it fetches this many tiles ahead.
+constexpr int kPrefetchTiles = 3;
 
 }  // namespace jax_mla::prefill

@@ -1,9 +1,9 @@
-// Keeps a NaN or an infinity within its segment.
+// Keeps a NaN or an infinity from the rows that tags or a mask hide it from.
 //
-// A weight of zero does not hide one, and segments share tiles. Looking at every input would slow all calls,
+// A weight of zero does not hide one, and such rows share tiles. Looking at every input would slow all calls,
 // so a pass looks at its results instead. A second launch follows, which returns at once if they were finite.
-// Otherwise it runs the pass again, and *isolates* each masked tile before it is used. Finite rows get the
-// same bits either way.
+// Otherwise it runs the pass again, and *isolates* each masked tile before it is used, and in the backward
+// pass the own tile too. Finite rows get the same bits either way.
 #pragma once
 
 #include <cfloat>
@@ -43,6 +43,14 @@ __device__ inline bool zero_from(TileType& tile, int row) {
   return found != 0;
 }
 
+// For the backward pass. Returns whether the row had anything wrong. If so, those that see it have had NaN in
+// their statistics since the forward pass, or it has in its own.
+template <class Element, class KeyWide, class ValueWide>
+__device__ inline bool clean_row(KeyWide& keywide, ValueWide& valuewide, int row) {
+  // dP is weighted after it is summed, so a value that can overflow it is as bad as an infinity.
+  return zero_from<Element>(keywide, row) | zero_from<Element, 100>(valuewide, row);
+}
+
 // Moves what is wrong with a streamed row out of the products and into its logits, where the mask can hide
 // it.
 template <class Shape, class KeyWide, class ValueWide>
@@ -53,15 +61,18 @@ __device__ inline void isolate_row(KeyWide& keywide, ValueWide& valuewide, TileI
     if (zero_from<Element>(valuewide, row))
       reinterpret_cast<uint16_t&>(keywide.bytes[row * kSlabBytes]) = kNan;
   } else {
-    // dP is weighted after it is summed, so a value that can overflow it is as bad as an infinity.
-    const bool found = zero_from<Element>(keywide, row) | zero_from<Element, 100>(valuewide, row);
-    // If the row is a key's, the queries that see it have had NaN since the forward pass.
+    const bool found = clean_row<Element>(keywide, valuewide, row);
     if constexpr (!Shape::kOwnsQueries) {
       float &log2_sum_exp = info.statistics[0][row], &delta = info.statistics[1][row];
       if (found | !isfinite(log2_sum_exp) | !isfinite(delta)) {
-        // The keys that this query sees get infinite weights.
+        // The keys that this query sees get infinite weights, which meet zeros in every gradient.
         log2_sum_exp = -FLT_MAX;
         delta = 0.f;
+#pragma unroll 1
+        for (int i = 0; i < ValueWide::kSlabs * kSlabVectors; ++i) {
+          const int offset = i / kSlabVectors * ValueWide::kSlabStride + row * kSlabBytes;
+          reinterpret_cast<uint4*>(valuewide.bytes + offset)[i % kSlabVectors] = {};
+        }
       }
     }
   }

@@ -1,7 +1,7 @@
 // Dense prefill, forward and backward: what the FFI layer calls.
 //
 // A pass gives each block a tile of *own* rows, and streams tiles of the *other* side past it. The forward
-// pass owns queries. The backward pass owns keys, and then queries if their gradient must be repeatable.
+// pass owns queries. The backward pass owns keys, and in some calls a second one owns queries.
 #pragma once
 
 #include <cstdint>
@@ -43,16 +43,25 @@ struct alignas(8) Tag {
 
 enum TileClass : uint8_t { kSkipped, kMasked, kUnmasked };
 
+// A mask as the accumulators need it: [sequence, other_blocks, own_blocks, lane]. A block is 16 own rows by
+// 64 other rows, and bit i of a lane's word says whether to keep element i of its scores.
+struct MaskWords {
+  uint32_t* data;
+  int other_blocks, own_blocks;
+};
+
 struct Schedule {
   const Sequence* sequences;  // Ends with an empty one, after the last token of either side.
   int sequence_count;         // Not counting that one.
   MaskRule rule;              // As the own side sees the other.
 
-  // All null, or one tag per token and the classes [sequence, own_tiles, other_tiles].
-  const Tag* own_tags;
-  const Tag* other_tags;
+  // With tags or a mask, the classes [sequence, own_tiles, other_tiles] say which tiles to visit.
   const TileClass* classes;
   int own_tiles, other_tiles;  // The second is a multiple of 4.
+  // Both null, or one tag per token.
+  const Tag* own_tags;
+  const Tag* other_tags;
+  MaskWords mask;  // If there is one, it stands for the rule and the tags too.
 
   int* claimed_items;  // Scratch. Null inside a kernel whose blocks have at most one item each.
 };
@@ -64,7 +73,7 @@ struct Scratch {
 
 struct Inputs {
   ElementType element;
-  bool has_segments;
+  bool needs_isolation;  // Whether tiles may hold rows that must not affect the others.
   Matrix q, k, v;
   float softmax_scale;
   Schedule schedule;
@@ -79,7 +88,7 @@ struct ForwardParams : Inputs {
 };
 
 enum class Pass {
-  kAll,      // Owns keys, and adds to the queries' gradient atomically.
+  kAll,      // Owns keys, and adds to f32 sums of the queries' gradient.
   kKeys,     // Owns keys.
   kQueries,  // Owns queries.
 };
@@ -90,7 +99,12 @@ struct BackwardParams : Inputs {
   const float* log2_sum_exp;  // [tokens, heads]
   const float* delta;         // [tokens, heads]: what the softmax's gradient subtracts in each row
   Matrix dq, dk, dv;          // Those that the pass computes.
-  float* dq_sums;             // For kAll: scratch of heads * sum_tiles * kSumRows * Tiling::dim
+  // For kAll: scratch [heads, sum_tiles, kSumRows, Dims::dim]. Hopper needs none if one tile holds all keys.
+  float* dq_sums;
+  // The rest is for kAll on Hopper; see sm90/query_sums.cuh.
+  int* dq_counters;  // Scratch [launches, heads, sum_tiles, 2], which follows `Scratch` in memory.
+  const int* turns;  // With classes, and in their shape.
+  bool deterministic;
 };
 
 constexpr int kMaxDim = 256;
@@ -98,10 +112,42 @@ constexpr int kMaxDim = 256;
 constexpr int kSumRows = 64;
 constexpr int sum_tiles(int tokens, int sequences) { return tokens / kSumRows + sequences + 1; }
 
+// Turns bools [rows, entries], or with `from_indices` int32 keys, into the bits [rows, words] of
+// jax_mla/_prefill/bitmask.py.
+struct PackParams {
+  const void* choice;
+  bool from_indices;
+  int64_t rows;
+  int entries, keys, words;
+  uint32_t* bits;
+};
+
+void launch_pack_mask(const PackParams& params, Stream stream);
+
+// Intersects those bits with the rule and the tags, and lays them out for one pass.
+constexpr int kMaskSquare = 128;  // Both sides are padded to a multiple of this.
+
+struct ArrangeParams {
+  const uint32_t* bits;
+  bool batch_shares_bits;
+  int batch, queries, keys, words;
+  const Tag* query_tags;
+  const Tag* key_tags;
+  MaskRule rule;  // As queries see keys.
+  bool owns_queries;
+  int own_rows, other_rows;
+  MaskWords mask;
+  TileClass* classes;
+  int own_tiles, other_tiles;
+};
+
+void launch_arrange_mask(const ArrangeParams& params, Stream stream);
+
 // Hopper, with TMA and wgmma.
 namespace sm90 {
 void launch_forward(const ForwardParams& params, Stream stream);
 void launch_backward(const BackwardParams& params, Stream stream);
+void launch_wide_backward(const BackwardParams& params, Stream stream);  // Serves it at dims of 256.
 }  // namespace sm90
 
 // Every GPU from Ampere on, with cp.async and mma.sync.

@@ -16,15 +16,25 @@ struct PassShape {
   using Element = Element_;
   static constexpr int kDim = kDim_, kDimV = kDimV_;
   static constexpr bool kIsBackward = kIsBackward_, kOwnsQueries = kOwnsQueries_;
-  static constexpr int kOwnRows = tiling_for(kDim, kDimV, kIsBackward, kHopper).own_rows;
-  static constexpr int kOtherRows = tiling_for(kDim, kDimV, kIsBackward, kHopper).other_rows;
+  static constexpr Tiling kTiling = tiling_for(kDim, kDimV, kIsBackward, kOwnsQueries, kHopper);
+  static constexpr int kOwnRows = kTiling.own_rows, kOtherRows = kTiling.other_rows;
 };
+
+template <class Body>
+void with_element(ElementType element, Body body) {
+  if (element == ElementType::kBf16) return body(Bf16{});
+#ifdef JAX_MLA_ONE_SHAPE
+  throw std::invalid_argument("this build has no kernels for float16");
+#else
+  body(Fp16{});
+#endif
+}
 
 // Calls body(PassShape) with the instantiation that serves the inputs.
 template <bool kIsBackward, bool kOwnsQueries, bool kHopper, class Body>
 void with_pass_shape(const Inputs& inputs, Body body) {
   const Dims dims = kernel_dims(inputs.q.width(), inputs.v.width(), kIsBackward);
-  const auto with_dims = [&]<class Element>(Element) {
+  with_element(inputs.element, [&]<class Element>(Element) {
     if (dims.dim == 192) return body(PassShape<Element, 192, 128, kIsBackward, kOwnsQueries, kHopper>{});
     if (dims.dim_v == 128) return body(PassShape<Element, 128, 128, kIsBackward, kOwnsQueries, kHopper>{});
 #ifndef JAX_MLA_ONE_SHAPE
@@ -33,13 +43,7 @@ void with_pass_shape(const Inputs& inputs, Body body) {
       return body(PassShape<Element, 128, 64, kIsBackward, kOwnsQueries, kHopper>{});
 #endif
     throw std::invalid_argument("this build has no prefill kernel with these dims");
-  };
-  if (inputs.element == ElementType::kBf16) return with_dims(Bf16{});
-#ifdef JAX_MLA_ONE_SHAPE
-  throw std::invalid_argument("this build has no kernels for float16");
-#else
-  with_dims(Fp16{});
-#endif
+  });
 }
 
 // An output, and what its rows outside all sequences hold.
@@ -58,7 +62,7 @@ struct PassParams {
   int section_tokens;
   const float* other_statistics[2];  // [tokens, heads], copied with each tile when the queries are streamed
   Fill fills[3];
-  // See isolation.cuh. The flag is null without segments.
+  // See isolation.cuh. The flag is null in a call that needs no isolation.
   int* saw_non_finite;
   bool isolates;
 };
@@ -89,11 +93,11 @@ LoadParams<Reader> make_load_params(const Inputs& inputs, const Matrix* d_out, i
   return loads;
 }
 
-// Launches persistent blocks, which claim items until there are none.
-template <class Math>
-void launch_pass(void (*kernel)(typename Math::Problem), typename Math::Problem problem, const Inputs& inputs,
-                 const Grid& grid) {
-  using Shape = typename Math::Shape;
+// Launches persistent blocks, which claim items until there are none. `launch_once(problem)` launches them;
+// see isolation.cuh for why it may be called again. `counters` more words after the scratch start as zeros.
+template <class Shape, class Problem, class Launch>
+void launch_pass(Problem problem, const Inputs& inputs, const Grid& grid, size_t counters,
+                 Launch launch_once) {
   grid.stream.explain("prefill: dims %d/%d, tiles of %d %s against %d rows", Shape::kDim, Shape::kDimV,
                       Shape::kOwnRows, Shape::kOwnsQueries ? "queries" : "keys", Shape::kOtherRows);
   PassParams& pass = problem.loads;
@@ -101,16 +105,16 @@ void launch_pass(void (*kernel)(typename Math::Problem), typename Math::Problem 
   const int64_t most_padding = int64_t{inputs.schedule.sequence_count} * (Shape::kOwnRows - 1);
   const int64_t most_items = (own_tokens + most_padding) / Shape::kOwnRows * pass.own_heads;
   // Without the counter, a call this small saves a launch that it would notice.
-  if (most_items > grid.blocks || inputs.has_segments) {
-    grid.stream.fill_bytes(inputs.scratch, 0, sizeof(Scratch));
+  if (most_items > grid.blocks || inputs.needs_isolation || counters > 0) {
+    grid.stream.fill_bytes(inputs.scratch, 0, sizeof(Scratch) + counters * sizeof(int));
     pass.schedule.claimed_items = inputs.scratch->claimed_items;
   }
-  if (inputs.has_segments) pass.saw_non_finite = &inputs.scratch->saw_non_finite;
-  launch<typename Math::Shared>(kernel, grid, ordinary(), problem);
-  if (!inputs.has_segments) return;
+  if (inputs.needs_isolation) pass.saw_non_finite = &inputs.scratch->saw_non_finite;
+  launch_once(problem);
+  if (!inputs.needs_isolation) return;
   pass.isolates = true;
   ++pass.schedule.claimed_items;
-  launch<typename Math::Shared>(kernel, grid, ordinary(), problem);
+  launch_once(problem);
 }
 
 // Starts copying the tag and the statistics of one row of the streamed tile that starts at `first_row` of
@@ -128,16 +132,19 @@ __device__ inline void copy_row_info(TileInfo<Shape>& info, const PassParams& pa
   }
 }
 
-// All filling warps of the grid share each gap between two spans.
-__device__ inline void fill_gaps(const PassParams& pass, int warp, int warps) {
-  const Schedule& schedule = pass.schedule;
+// Fills the own rows, or the other ones, that no item visits. All filling warps of the grid share each gap.
+template <bool kOwn, int kFills>
+__device__ inline void fill_gaps(const Schedule& schedule, const Fill (&fills)[kFills], int warp, int warps) {
   for (int base = 0; base <= schedule.sequence_count; base += kWarpThreads) {
     const int index = base + lane_index();
     Interval gap = {0, 0};
     if (index <= schedule.sequence_count) {
-      if (index > 0)
-        gap.begin = schedule.sequences[index - 1].own.start + schedule.sequences[index - 1].own.length;
-      gap.end = schedule.sequences[index].own.start;
+      const auto span = [](const Sequence& sequence) { return kOwn ? sequence.own : sequence.other; };
+      if (index > 0) {
+        const Sequence& before = schedule.sequences[index - 1];
+        gap.begin = span(before).start + (before.own.length > 0 ? span(before).length : 0);
+      }
+      gap.end = span(schedule.sequences[index]).start;
     }
     for (uint32_t left = __ballot_sync(kAllLanes, gap.begin < gap.end); left; left &= left - 1) {
       const int begin = __shfl_sync(kAllLanes, gap.begin, __ffs(left) - 1);
@@ -145,7 +152,7 @@ __device__ inline void fill_gaps(const PassParams& pass, int warp, int warps) {
 #pragma unroll 1
       for (int token = begin + (warp + warps - begin % warps) % warps; token < end; token += warps) {
 #pragma unroll
-        for (const Fill& fill : pass.fills) {
+        for (const Fill& fill : fills) {
           float* row = static_cast<float*>(fill.data) + int64_t{token} * fill.words_per_token;
 #pragma unroll 2
           for (int word = lane_index(); word < fill.words_per_token; word += kWarpThreads)

@@ -15,10 +15,11 @@ struct Work {
   Interval range;        // The tiles that those lie within.
   Interval seen_by_all;  // Other rows that need no mask.
   const TileClass* classes;
+  const uint32_t* mask;  // The tile's first word, if there is a mask.
 
   template <int kOtherRows>
   __device__ TileClass class_of(int tile) const {
-    if (tile >= range.end) return kSkipped;
+    if (tile < range.begin || tile >= range.end) return kSkipped;
     if (classes != nullptr) return classes[tile];
     return seen_by_all.covers(tile * kOtherRows, kOtherRows) ? kUnmasked : kMasked;
   }
@@ -37,11 +38,36 @@ __device__ inline Interval visible_rows(const Schedule& schedule, const Work& wo
   return {max(seen.begin - work.other.position, 0), min(seen.end - work.other.position, work.other.length)};
 }
 
+// A thread's bits of the mask, for the 16 rows from `first_row` against `kColumns` other rows. They are
+// loaded before the scores are computed, which hides the wait.
+template <int kColumns>
+struct MaskBits {
+  uint32_t words[ceil_div(kColumns, 64)] = {};
+
+  __device__ void load(const Schedule& schedule, const Work& work, int first_row, int first_other) {
+    if (schedule.mask.data == nullptr) return;
+    const uint32_t* source = work.mask + first_row / 16 * kWarpThreads + lane_index();
+#pragma unroll
+    for (unsigned block = first_other / 64u; uint32_t& word : words)
+      word = __ldg(source + uint64_t{block++} * unsigned(schedule.mask.own_blocks * kWarpThreads));
+  }
+
+  __device__ void apply(float (&scores)[kColumns / 2], int first_other) const {
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) {
+      const uint32_t word = words[i / 32] >> (kColumns < 64 ? first_other % 64u / 2 : 0);
+      if (!(word & 1u << i % 32)) scores[i] = -INFINITY;
+    }
+  }
+};
+
 // Masks a warp's scores, for the 16 rows from `first_row` against the other rows from `first_other`, whose
 // tags are at `tags`.
 template <int kFloats>
 __device__ inline void mask_scores(float (&scores)[kFloats], const Schedule& schedule, const Work& work,
-                                   int first_row, int first_other, const Tag* tags) {
+                                   int first_row, int first_other, const Tag* tags,
+                                   const MaskBits<2 * kFloats>& bits) {
+  if (schedule.mask.data != nullptr) return bits.apply(scores, first_other);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + 8 * half + lane_row();
@@ -73,10 +99,10 @@ class Scheduler {
       : schedule(schedule), heads(heads), section_tokens(section_tokens) {}
 
   // Writes to shared memory as it goes, since the warp has few registers.
+  // Every item comes from the counter, so one that another waits for belongs to a block that is running.
   __device__ void claim(Work& work, bool first) {
-    int item = blockIdx.x;
-    if (!first && lane_index() == 0)
-      item = gridDim.x + (schedule.claimed_items == nullptr ? 0 : atomicAdd(schedule.claimed_items, 1));
+    int item = first ? blockIdx.x : gridDim.x;
+    if (schedule.claimed_items != nullptr && lane_index() == 0) item = atomicAdd(schedule.claimed_items, 1);
     item = warp_uniform(item);
     find_sequence(item);
     if (index == schedule.sequence_count) {
@@ -90,6 +116,11 @@ class Scheduler {
     work.invalid = sequence.invalid;
     choose_tile(work, item - sequence.tiles_before * heads);
     __syncwarp();
+    const MaskWords& mask = schedule.mask;
+    if (mask.data != nullptr) {
+      work.mask = mask.data +
+                  (int64_t{index} * mask.other_blocks * mask.own_blocks + work.first_row / 16) * kWarpThreads;
+    }
     schedule.classes == nullptr ? find_tiles_by_rule(work) : find_tiles_by_class(work);
   }
 
@@ -106,6 +137,7 @@ class Scheduler {
   __device__ void choose_tile(Work& work, unsigned item) const {
     const unsigned tiles = ceil_div(work.own.length, kOwnRows);
     unsigned section = max(section_tokens / unsigned(max(work.other.length, 1)), 1u);
+    section = ceil_div(heads, max((heads + section / 2) / section, 1u));  // Leaves no small one at the end.
     // The very last section has two waves of items or more, so that its long ones do not finish alone.
     const bool is_last = index + 1 == schedule.sequence_count;
     const unsigned last_section = is_last ? min(max(section, ceil_div(2 * gridDim.x, tiles)), heads) : 0;
@@ -125,8 +157,9 @@ class Scheduler {
   __device__ void find_tiles_by_rule(Work& work) const {
     const int rows = min(work.own.length - work.first_row, kOwnRows);
     const Interval top = visible_rows(schedule, work, 0), bottom = visible_rows(schedule, work, rows - 1);
-    const int first = top.begin < bottom.end ? top.begin / kOtherRows : 0;
-    work.tiles = max(ceil_div(max(bottom.end, 0), kOtherRows) - first, 1);
+    const bool sees_any = top.begin < bottom.end;
+    const int first = sees_any ? top.begin / kOtherRows : 0;
+    work.tiles = sees_any ? ceil_div(bottom.end, kOtherRows) - first : 1;
     work.range = {first, first + work.tiles};
     // Queries past the end are never stored, but keys past the end would add to the queries' gradient.
     work.seen_by_all = kOwnsQueries || rows == kOwnRows ? Interval{bottom.begin, top.end} : Interval{0, 0};

@@ -20,13 +20,28 @@ struct alignas(kAtomBytes) Tile {
   }
 };
 
+// Says where the f32 sums of the queries' gradient are. Their tiles start with their sequence, which a spare
+// tile for each makes room for.
+struct SumTiles {
+  float4* data;
+  int tiles;  // For each head.
+
+  explicit SumTiles(const BackwardParams& params)
+      : data(reinterpret_cast<float4*>(params.dq_sums)),
+        tiles(sum_tiles(params.q.nope.tokens, params.schedule.sequence_count)) {}
+
+  static __device__ int first_tile(int sequence, int first_token) {
+    return first_token / kSumRows + sequence + 1;
+  }
+};
+
 // What comes with each streamed tile.
 template <class Shape>
 struct alignas(16) TileInfo {
   Tag tags[Shape::kOtherRows];
   float statistics[2][Shape::kOwnsQueries ? 1 : Shape::kOtherRows];  // Of streamed queries: log2_sum_exp and
                                                                      // delta.
-  int first_row, head, needs_mask;
+  int first_row, needs_mask;
 };
 
 // Stores 16 bytes at `column` of a matrix's row, which is token * heads + head, or negative to store nothing.

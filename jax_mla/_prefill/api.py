@@ -322,10 +322,7 @@ def _attend(
         statistics=statistics,
         attends_itself=attends_itself,
     )
-    backend = choose_backend(
-        implementation,
-        lambda: cuda.why_unsupported(operands, settings) if choice is None else "the kernels take no mask",
-    )
+    backend = choose_backend(implementation, lambda: cuda.why_unsupported(operands, settings))
     if choice is not None and choice.dtype == bool:
         operands = operands.replace(mask=bitmask.pack_bools(choice, backend))
     elif choice is not None:

@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from jax_mla._core.axes import Axes
-from jax_mla._core.backend import Backend
+from jax_mla._core.backend import Backend, on_backend
+from jax_mla._core.ffi import call_kernel
 from jax_mla._core.operands import Operands, Results, operand
 from jax_mla._core.sharding import distribute
+from jax_mla._core.vmap import fold_vmap
 
 WORD_BITS = 32
 _ROW_ALIGNMENT = 128
@@ -43,12 +45,23 @@ def unpack(bits: jax.Array, keys: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _pack(choice: _Choice, kv_len: int, backend: Backend) -> jax.Array:
     axes = Axes.of(choice, ["batch q_len words"], "batch q_len")
-    on_xla = functools.partial(_pack_with_xla, kv_len=kv_len)
-    return distribute(lambda shard, _: on_xla(shard), axes, (kv_len, backend))(choice)[0]
+    on_cuda, on_xla = (functools.partial(pack, kv_len=kv_len) for pack in (_pack_with_kernel, _pack_with_xla))
+    on_platform = on_backend(backend, fold_vmap(on_cuda, axes), on_xla)
+    return distribute(lambda shard, _: on_platform(shard), axes, (kv_len, backend))(choice)[0]
 
 
 def _words(kv_len: int) -> int:
     return (kv_len + -kv_len % _ROW_ALIGNMENT) // WORD_BITS
+
+
+def _pack_with_kernel(choice: _Choice, kv_len: int) -> Results:
+    (rows,) = choice.arrays().values()
+    bits = jax.ShapeDtypeStruct((*rows.shape[:2], _words(kv_len)), jnp.uint32)
+    if rows.size == 0 or kv_len == 0:
+        return (jnp.zeros(bits.shape, bits.dtype),)
+    return tuple(
+        call_kernel("jax_mla_pack_mask", {"choice": rows}, {"bits": bits}, {"kv_len": kv_len}).values()
+    )
 
 
 def _pack_with_xla(choice: _Choice, kv_len: int) -> Results:

@@ -3,7 +3,8 @@
 A thread block owns a tile of queries or of keys, and streams tiles of the other side past it.
 """
 
-from typing import NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +15,15 @@ from jax_mla._core.ffi import Attribute, call_kernel
 from jax_mla._core.masks import MaskRule
 from jax_mla._core.operands import Results
 from jax_mla._prefill.call import BackwardOperands, PrefillOperands, PrefillSettings
-from jax_mla._prefill.visibility import Sequences, Span, Tags, classify_tiles, pair_mask
+from jax_mla._prefill.visibility import MASKED, SKIPPED, Sequences, Span, Tags, classify_tiles
 
 _Side = TypeVar("_Side")
-_Operands = TypeVar("_Operands", bound=PrefillOperands)
 _Shapes = dict[str, jax.ShapeDtypeStruct | None]
 
 MAX_DIM = 256
-# Below this mean length, clearing and rounding f32 sums of dq costs more than a second pass.
+# On Hopper, a block with fewer keys than this would spend longer adding to dq than a second pass takes.
+_FUSING_PAYS_FROM = 128
+# Elsewhere, below this mean length, clearing and rounding f32 sums of dq costs more than a second pass.
 _ATOMICS_PAY_FROM = 1536
 
 
@@ -69,32 +71,77 @@ def _sequence_table(
     return jnp.stack(fields, axis=1)
 
 
-class _Schedule(NamedTuple):
-    tables: dict[str, jax.Array]
-    rule: MaskRule
-    """By which the owned side sees the other."""
-
-
-def _schedule(operands: PrefillOperands, settings: PrefillSettings, owns_queries: bool) -> _Schedule:
-    backward = isinstance(operands, BackwardOperands)
-    own_rows, other_rows = kernels().prefill_tile_rows(
-        settings.dim, settings.v.width, backward, settings.hopper
+def _arrange_mask(
+    operands: PrefillOperands, rule: MaskRule, owns_queries: bool, tile_rows: tuple[int, int]
+) -> dict[str, jax.Array]:
+    """The kernels' `MaskWords`, which include the rule and the tags, and the classes of the tiles."""
+    batch, (own_rows, other_rows), square = len(operands.q), tile_rows, kernels().prefill_mask_square
+    own, other = (operands.q_len, operands.kv_len)[:: 1 if owns_queries else -1]
+    own, other = own + -own % square, other + -other % max(square, 4 * other_rows)
+    query_tags, key_tags = (jnp.stack(tags, axis=-1) for tags in Tags.given_or_default(operands))
+    return call_kernel(
+        "jax_mla_arrange_mask",
+        {"bits": operands.mask, "query_tags": query_tags, "key_tags": key_tags},
+        {
+            "mask": jax.ShapeDtypeStruct((batch, other // 64, own // 16, 32), jnp.uint32),
+            "classes": jax.ShapeDtypeStruct((batch, own // own_rows, other // other_rows), jnp.uint8),
+        },
+        {**rule.attributes(), "owns_queries": owns_queries, "own_rows": own_rows, "other_rows": other_rows},
     )
-    rule = settings.rule if owns_queries else settings.rule.transposed()
+
+
+def _tile_rows(operands: PrefillOperands, settings: PrefillSettings, owns_queries: bool) -> tuple[int, int]:
+    """Of the own side, and of the other."""
+    backward = isinstance(operands, BackwardOperands)
+    return kernels().prefill_tile_rows(
+        settings.dim, settings.v.width, backward, owns_queries, settings.hopper
+    )
+
+
+def _own_rule(settings: PrefillSettings, owns_queries: bool) -> MaskRule:
+    return settings.rule if owns_queries else settings.rule.transposed()
+
+
+def _schedule(
+    operands: PrefillOperands, settings: PrefillSettings, owns_queries: bool
+) -> dict[str, jax.Array]:
+    tile_rows = _tile_rows(operands, settings, owns_queries)
 
     def own_first(of_queries: _Side, of_keys: _Side) -> tuple[_Side, _Side]:
         return (of_queries, of_keys) if owns_queries else (of_keys, of_queries)
 
     whole = Sequences.of(operands)
-    queries, keys, invalid = whole if operands.has_tags else whole.trimmed(settings.rule)
+    has_classes = operands.has_tags or operands.mask is not None
+    queries, keys, invalid = whole if has_classes else whole.trimmed(settings.rule)
     tokens = own_first(operands.q_len, operands.kv_len)
-    tables = {"sequences": _sequence_table(*own_first(queries, keys), invalid, tokens, own_rows)}
-    if operands.has_tags:
+    tables = {"sequences": _sequence_table(*own_first(queries, keys), invalid, tokens, tile_rows[0])}
+    if operands.mask is not None:
+        tables |= _arrange_mask(operands, settings.rule, owns_queries, tile_rows)
+    elif operands.has_tags:
         own, other = own_first(*Tags.given_or_default(operands))
-        classes = classify_tiles(own, other, rule, own_rows, other_rows)
+        classes = classify_tiles(own, other, _own_rule(settings, owns_queries), *tile_rows)
         tables["own_tags"], tables["other_tags"] = jnp.stack(own, axis=-1), jnp.stack(other, axis=-1)
         tables["classes"] = jnp.pad(classes, [(0, 0), (0, 0), (0, -classes.shape[2] % 4)])
-    return _Schedule(tables, rule)
+    return tables
+
+
+def _with_turns(classes: jax.Array, query_tiles: int) -> dict[str, jax.Array]:
+    """The `Turn` of each tile of keys at each tile of queries. The first visits those that none would."""
+    key_tile, query_tile = (jax.lax.broadcasted_iota(jnp.int32, classes.shape, axis) for axis in (1, 2))
+    visited = (classes != SKIPPED).astype(jnp.int32)
+    earlier, visits = (
+        jnp.cumsum(visited, axis=1) - visited,
+        visited.sum(axis=1, keepdims=True, dtype=jnp.int32),
+    )
+    classes = jnp.where((visits == 0) & (key_tile == 0) & (query_tile < query_tiles), MASKED, classes)
+    turns = 2 * earlier + (earlier + 1 >= visits).astype(jnp.int32)
+    return {"classes": classes, "turns": jnp.where(classes == SKIPPED, -1, turns)}
+
+
+def _needs_isolation(operands: PrefillOperands, settings: PrefillSettings) -> bool:
+    """Whether a tile can hold rows of another segment, or rows that take no part."""
+    has_gaps = operands.has_tags and not settings.attends_itself
+    return has_gaps or operands.q_segments is not None or operands.mask is not None
 
 
 def _call(
@@ -102,53 +149,43 @@ def _call(
     operands: PrefillOperands,
     settings: PrefillSettings,
     owns_queries: bool,
-    more_operands: dict[str, jax.Array | None],
+    more_operands: Mapping[str, jax.Array | None],
     results: _Shapes,
+    counters: int = 0,
+    **attributes: Attribute,
 ) -> Results:
     """Returns those of the `results` that are not None."""
-    tables, rule = _schedule(operands, settings, owns_queries)
     inputs = {name: getattr(operands, name) for name in ("q", "q_rope", "k", "k_rope", "v")}
-    attributes: dict[str, Attribute] = {
-        **rule.attributes(),
+    attributes |= {
+        **_own_rule(settings, owns_queries).attributes(),
         "softmax_scale": settings.scale,
         "hopper": settings.hopper,
-        "has_segments": operands.q_segments is not None,
+        "needs_isolation": _needs_isolation(operands, settings),
     }
     for name, columns in {"q": settings.q, "k": settings.k, "v": settings.v}.items():
         attributes |= {f"{name}_first": columns.first, f"{name}_width": columns.width}
-    scratch = jax.ShapeDtypeStruct((kernels().prefill_scratch_words,), jnp.int32)
-    outputs = call_kernel(
-        target, inputs | tables | more_operands, {"scratch": scratch, **results}, attributes
-    )
+    scratch = jax.ShapeDtypeStruct((kernels().prefill_scratch_words + counters,), jnp.int32)
+    outputs = call_kernel(target, {**inputs, **more_operands}, {"scratch": scratch, **results}, attributes)
     return tuple(outputs.values())[1:]
-
-
-def _zero_where(operands: _Operands, unused: jax.Array, *names: str) -> _Operands:
-    arrays = operands.arrays()
-    return operands.replace(**{n: jnp.where(unused[..., None], 0, arrays[n]) for n in names if n in arrays})
-
-
-def _without_unused_tokens(operands: _Operands, settings: PrefillSettings) -> _Operands:
-    """A weight of zero does not hide a NaN, and tags can leave a token out in the middle of a tile."""
-    if not operands.has_tags or settings.attends_itself:
-        return operands
-    unseen = ~pair_mask(*Tags.given_or_default(operands), settings.rule).any(axis=1)[..., None]
-    if not isinstance(operands, BackwardOperands):
-        return _zero_where(operands, unseen, "v")
-    blind = operands.lse == -jnp.inf
-    return _zero_where(_zero_where(operands, unseen, "k", "k_rope", "v"), blind, "q", "q_rope", "d_out")
 
 
 def forward(operands: PrefillOperands, settings: PrefillSettings) -> Results:
     q = operands.q
     results: _Shapes = {"out": jax.ShapeDtypeStruct((*q.shape[:3], settings.v.width), q.dtype)}
     results |= dict.fromkeys(settings.statistics, jax.ShapeDtypeStruct(q.shape[:3], jnp.float32))
-    operands = _without_unused_tokens(operands, settings)
-    return _call("jax_mla_prefill_forward", operands, settings, True, {"sink": operands.sink}, results)
+    tables = _schedule(operands, settings, owns_queries=True)
+    return _call(
+        "jax_mla_prefill_forward", operands, settings, True, {**tables, "sink": operands.sink}, results
+    )
+
+
+def _takes_two_passes(operands: BackwardOperands, settings: PrefillSettings, in_order: bool) -> bool:
+    if settings.hopper:
+        return _tile_rows(operands, settings, owns_queries=False)[0] < _FUSING_PAYS_FROM
+    return in_order or operands.kv_len < _ATOMICS_PAY_FROM * operands.sequences_in_a_row
 
 
 def backward(operands: BackwardOperands, settings: PrefillSettings) -> Results:
-    operands = _without_unused_tokens(operands, settings)
     q, k, lse, dim = operands.q, operands.k, operands.lse, settings.dim
 
     def gradient(like: jax.Array, width: int) -> jax.ShapeDtypeStruct | None:
@@ -166,15 +203,30 @@ def backward(operands: BackwardOperands, settings: PrefillSettings) -> Results:
         "delta": operands.delta,
     }
 
-    def run_pass(results: _Shapes, owns_queries: bool) -> Results:
-        return _call("jax_mla_prefill_backward", operands, settings, owns_queries, rows, results)
+    # Another segment's NaN makes a pass run again, which must not change any bits.
+    in_order = settings.deterministic or operands.q_segments is not None
 
-    sequences = operands.sequences_in_a_row
-    # Only the two passes keep a NaN within its segment. Segments are mostly short documents anyway.
-    has_segments = operands.q_segments is not None
-    if settings.deterministic or has_segments or operands.kv_len < _ATOMICS_PAY_FROM * sequences:
-        return *run_pass(of_queries, owns_queries=True), *run_pass(of_keys, owns_queries=False)
+    def run_pass(
+        owns_queries: bool, tables: dict[str, jax.Array], results: _Shapes, counters: int = 0
+    ) -> Results:
+        target, more = "jax_mla_prefill_backward", {**tables, **rows}
+        return _call(
+            target, operands, settings, owns_queries, more, results, counters, deterministic=in_order
+        )
+
+    tables = _schedule(operands, settings, owns_queries=False)
+    if _takes_two_passes(operands, settings, in_order):
+        dq = run_pass(True, _schedule(operands, settings, owns_queries=True), of_queries)
+        return *dq, *run_pass(False, tables, of_keys)
     batch, tokens, heads, _ = q.shape
-    per_head = kernels().prefill_sum_shape(dim, settings.v.width, batch * tokens, batch * sequences)
+    key_rows, query_rows = _tile_rows(operands, settings, owns_queries=False)
+    if settings.hopper and "classes" in tables:
+        tables |= _with_turns(tables["classes"], -(-tokens // query_rows))
+    if settings.hopper and operands.kv_len <= key_rows:
+        return run_pass(False, tables, of_queries | of_keys)
+    sequences = batch * operands.sequences_in_a_row
+    per_head = kernels().prefill_sum_shape(dim, settings.v.width, batch * tokens, sequences)
     sums = jax.ShapeDtypeStruct((heads, *per_head), jnp.float32)
-    return run_pass(of_queries | of_keys | {"dq_sums": sums}, owns_queries=False)[:-1]
+    # For two launches and two warpgroups.
+    counters = 4 * heads * per_head[0] if settings.hopper else 0
+    return run_pass(False, tables, of_queries | of_keys | {"dq_sums": sums}, counters)[:-1]

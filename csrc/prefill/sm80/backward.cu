@@ -5,6 +5,7 @@
 // out from its registers, and gets the other from its neighbour, through the swap tile.
 #include "prefill/backward.cuh"
 #include "prefill/sm80/kernel.cuh"
+#include "prefill/sm80/query_sums.cuh"
 
 namespace jax_mla::prefill::sm80 {
 namespace {
@@ -46,8 +47,7 @@ struct Backward {
 
   static __device__ void run(const Problem& problem, Shared& shared, int warp) {
     const Work& work = shared.work;
-    problem.loads.own[0].template copy<kThreads>(shared.keywide, work.own, work.first_row, work.head);
-    problem.loads.own[1].template copy<kThreads>(shared.valuewide, work.own, work.first_row, work.head);
+    copy_own_tiles(problem, shared);
     TileStream<Shape, kThreads> stream(problem.loads, work);
     // The matrix that is freed first is also used first, which gives each copy the longest to land.
     if (!kOwnsKeys) stream.copy_valuewide(shared.streamed);
@@ -81,15 +81,30 @@ struct Backward {
     __syncthreads();
     stage_gradient(problem, shared.keywide, gradients.keywide, problem.scale, place);
     if constexpr (kOwnsKeys) stage_gradient(problem, shared.valuewide, gradients.valuewide, 1.f, place);
-    __syncthreads();
-    write_tile<kThreads, Shape::kDim>(problem.keywide_gradient, shared.keywide, work,
-                                      problem.loads.own_heads);
-    if constexpr (kOwnsKeys)
-      write_tile<kThreads, Shape::kDimV>(problem.valuewide_gradient, shared.valuewide, work,
-                                         problem.loads.own_heads);
+    write_gradients(problem, shared);
   }
 
- private:
+ protected:
+  static __device__ void copy_own_tiles(const Problem& problem, Shared& shared) {
+    const Work& work = shared.work;
+    problem.loads.own[0].template copy<kThreads>(shared.keywide, work.own, work.first_row, work.head);
+    problem.loads.own[1].template copy<kThreads>(shared.valuewide, work.own, work.first_row, work.head);
+    if (problem.loads.isolates) [[unlikely]] {
+      commit_copy_group();
+      await_tiles();
+      if (threadIdx.x < kOwnRows) clean_row<Element>(shared.keywide, shared.valuewide, threadIdx.x);
+    }
+  }
+
+  // From the own tiles, where they were staged.
+  static __device__ void write_gradients(const Problem& problem, const Shared& shared) {
+    const int heads = problem.loads.own_heads;
+    __syncthreads();
+    write_tile<kThreads, Shape::kDim>(problem.keywide_gradient, shared.keywide, shared.work, heads);
+    if constexpr (kOwnsKeys)
+      write_tile<kThreads, Shape::kDimV>(problem.valuewide_gradient, shared.valuewide, shared.work, heads);
+  }
+
   // Waits for the streamed tile, weighs this warp's half of it, and leaves that dS and any P in the swap
   // tile.
   static __device__ void add_own_half(Gradients& gradients, const Problem& problem, Shared& shared,
@@ -105,13 +120,15 @@ struct Backward {
       await_tiles<1>();
       find_d_scores();
     }
+    MaskBits<16 * kScoreSteps> bits[kRowTiles];
+    stream.load_mask_bits(bits, place.first_row, first_column);
     await_tiles<kOwnsKeys>();
     multiply_rows<Element>(scores, shared.keywide, place.first_row, shared.streamed.keywide, first_column);
     if (stream.needs_mask()) [[unlikely]] {
 #pragma unroll
       for (int tile = 0; tile < kRowTiles; ++tile) {
         mask_scores(scores[tile], problem.loads.schedule, shared.work, place.first_row + 16 * tile,
-                    stream.first_row() + first_column, shared.info.tags + first_column);
+                    stream.first_row() + first_column, shared.info.tags + first_column, bits[tile]);
       }
     }
     if (kOwnsKeys) await_tiles();
@@ -178,11 +195,11 @@ struct Backward {
       held[i % kQueryTiles][i / kQueryTiles] = d_scores.left_transposed(i / kQueryTiles, i % kQueryTiles);
 
     const Work& work = shared.work;
-    const int sum_tile = QuerySums::first_tile(work.sequence, work.other.start) + first_query / kSumRows;
-    constexpr int kBlockFloats = 4 * kWarpThreads, kSquareFloats = 2 * kBlockFloats;
+    const int sum_tile = SumTiles::first_tile(work.sequence, work.other.start) + first_query / kSumRows;
+    constexpr int kSquareFloats = 2 * kSumBlockFloats;
     float* const target =
-        &problem.dq_sums.of_warp(head, sum_tile, first_query % kSumRows / 16 + first_tile, Shape::kDim)->x +
-        first_square * kSquareFloats + lane_index();
+        sums_of_rows(problem.dq_sums, head, sum_tile, first_query % kSumRows + 16 * first_tile, Shape::kDim) +
+        first_square * kSquareFloats;
     const Squares<decltype(shared.keywide), kGroups> keys(shared.keywide, 0, first_square);
 #pragma unroll
     for (int square = 0; square < Shape::kDim / 16 / kGroups; ++square) {
@@ -204,17 +221,137 @@ struct Backward {
                                         const Place& place) {
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
-      if (!kAddsToQueries) report_non_finite(problem.loads, gradient[tile]);
+      report_non_finite(problem.loads, gradient[tile]);
       stage_rows<Element>(Squares<Own, 2>(own, place.first_row, 2 * place.column), tile, gradient[tile],
                           {factor, factor});
     }
   }
 };
 
+// With dims of 128, a warp has the registers for a whole gradient of its keys. So one warp of each pair finds
+// P and dV, and the other dP, dS and dK. Their parts are twice as wide, and need a seventh fewer reads.
+template <class Shape, bool kAddsToQueries>
+struct SplitBackward : Backward<Shape, kAddsToQueries> {
+  using Base = Backward<Shape, kAddsToQueries>;
+  using Element = typename Shape::Element;
+  using Base::kOtherRows, Base::kOtherSteps, Base::kRowTiles, Base::kThreads;
+  using Stream = TileStream<Shape, kThreads>;
+  using Scores = float[kRowTiles][kOtherRows / 2];
+  using Weights = Fragment[kRowTiles][kOtherSteps];
+
+  enum NamedBarrier {
+    kFirstWeightsBarrier = 1,  // One for each pair: P is in the swap tile.
+  };
+
+  static __device__ void run(const typename Base::Problem& problem, typename Base::Shared& shared, int warp) {
+    Base::copy_own_tiles(problem, shared);
+    Stream stream(problem.loads, shared.work);
+    stream.copy_keywide(shared.streamed, shared.info);
+    stream.copy_valuewide(shared.streamed);
+    const bool weighs = warp % 2 == 0;
+    const int first_row = warp / 2 * 16 * kRowTiles;
+    auto& own = weighs ? shared.keywide : shared.valuewide;
+    const auto streamed = [&](bool keywide) -> auto& {
+      return keywide ? shared.streamed.keywide : shared.streamed.valuewide;
+    };
+    float gradient[kRowTiles][Shape::kDim / 2] = {};
+#pragma unroll 1
+    while (stream.left > 0) {
+      stream.isolate_if_needed(shared.streamed, shared.info);
+      MaskBits<kOtherRows> bits[kRowTiles];
+      if (weighs) stream.load_mask_bits(bits, first_row, 0);
+      await_tiles();
+      Scores scores;
+      multiply_rows<Element>(scores, own, first_row, streamed(weighs), 0);
+      Weights rounded;
+      if (weighs) {
+        find_weights(rounded, scores, problem, shared, stream, bits, first_row);
+      } else {
+        find_score_gradients(rounded, scores, shared, first_row);
+      }
+      const Squares rows(streamed(!weighs));
+      multiply<Element, kOtherSteps>(
+          gradient, [&](int tile, int step) { return rounded[tile][step]; },
+          [&](int step, int square) { return rows.right(step, square); });
+
+      const int first_query = stream.first_row(), head = stream.head;
+      stream.advance();
+      __syncthreads();
+      stream.copy_keywide(shared.streamed, shared.info);
+      stream.copy_valuewide(shared.streamed);
+      if constexpr (kAddsToQueries) Base::add_to_queries(problem, shared, first_query, head, warp);
+    }
+
+    __syncthreads();
+    const float factor = weighs ? 1.f : problem.scale;
+#pragma unroll
+    for (int tile = 0; tile < kRowTiles; ++tile) {
+      report_non_finite(problem.loads, gradient[tile]);
+      stage_rows<Element>(Squares(weighs ? shared.valuewide : shared.keywide, first_row), tile,
+                          gradient[tile], {factor, factor});
+    }
+    Base::write_gradients(problem, shared);
+  }
+
+ private:
+  // P passes between the same lanes of a pair, so it keeps their order.
+  static __device__ Fragment& swapped(typename Base::Shared& shared, int first_row, int tile, int step) {
+    auto* const fragments = reinterpret_cast<Fragment*>(shared.swap.bytes + Base::Swap::kSlabStride);
+    return fragments[((first_row / 16 + tile) * kOtherSteps + step) * kWarpThreads + lane_index()];
+  }
+
+  static __device__ int barrier_of(int first_row) {
+    return kFirstWeightsBarrier + first_row / (16 * kRowTiles);
+  }
+
+  static __device__ void find_weights(Weights& rounded, Scores& scores, const typename Base::Problem& problem,
+                                      typename Base::Shared& shared, const Stream& stream,
+                                      const MaskBits<kOtherRows> (&bits)[kRowTiles], int first_row) {
+    if (stream.needs_mask()) [[unlikely]] {
+#pragma unroll
+      for (int tile = 0; tile < kRowTiles; ++tile) {
+        mask_scores(scores[tile], problem.loads.schedule, shared.work, first_row + 16 * tile,
+                    stream.first_row(), shared.info.tags, bits[tile]);
+      }
+    }
+#pragma unroll
+    for (int tile = 0; tile < kRowTiles; ++tile)
+      Statistics<Shape>{}.find_weights(scores[tile], rounded[tile], problem.scale_log2, shared.info, 0);
+#pragma unroll
+    for (int i = 0; i < kRowTiles * kOtherSteps; ++i)
+      swapped(shared, first_row, i / kOtherSteps, i % kOtherSteps) =
+          rounded[i / kOtherSteps][i % kOtherSteps];
+    signal_threads(barrier_of(first_row), 2 * kWarpThreads);
+  }
+
+  static __device__ void find_score_gradients(Weights& rounded, Scores& d_scores,
+                                              typename Base::Shared& shared, int first_row) {
+    sync_threads(barrier_of(first_row), 2 * kWarpThreads);
+    const Squares swap(shared.swap, first_row);
+#pragma unroll
+    for (int tile = 0; tile < kRowTiles; ++tile) {
+#pragma unroll
+      for (int step = 0; step < kOtherSteps; ++step)
+        rounded[tile][step] = swapped(shared, first_row, tile, step);
+      Statistics<Shape>{}.find_score_gradients(
+          d_scores[tile], [&](int i) { return rounded_pair<Element>(rounded[tile], i); }, shared.info, 0);
+      to_fragments<Element>(rounded[tile], d_scores[tile]);
+#pragma unroll
+      for (int step = 0; step < kAddsToQueries * kOtherSteps; ++step)
+        swap.store(tile, step, rounded[tile][step]);
+    }
+  }
+};
+
 template <Pass kPass>
 void launch_backward_pass(const BackwardParams& params, Stream stream) {
-  with_pass_shape<true, kPass == Pass::kQueries, false>(
-      params, [&]<class Shape>(Shape) { launch_math<Backward<Shape, kPass == Pass::kAll>>(params, stream); });
+  with_pass_shape<true, kPass == Pass::kQueries, false>(params, [&]<class Shape>(Shape) {
+    constexpr bool kAdds = kPass == Pass::kAll, kSplits = Shape::kDim == 128 && !Shape::kOwnsQueries;
+    using Math = std::conditional_t<kSplits, SplitBackward<Shape, kAdds>, Backward<Shape, kAdds>>;
+    launch_math<Math>(params, stream, [&](const PassParams& pass, auto kernel) {
+      kAdds ? with_query_sums<Shape>(params, pass, stream, kernel) : kernel();
+    });
+  });
 }
 
 }  // namespace
@@ -222,7 +359,7 @@ void launch_backward_pass(const BackwardParams& params, Stream stream) {
 void launch_backward(const BackwardParams& params, Stream stream) {
   if (params.pass == Pass::kKeys) return launch_backward_pass<Pass::kKeys>(params, stream);
   if (params.pass == Pass::kQueries) return launch_backward_pass<Pass::kQueries>(params, stream);
-  with_query_sums<false>(params, stream, launch_backward_pass<Pass::kAll>);
+  launch_backward_pass<Pass::kAll>(params, stream);
 }
 
 }  // namespace jax_mla::prefill::sm80

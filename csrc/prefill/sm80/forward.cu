@@ -37,12 +37,14 @@ struct Forward {
       stream.copy_valuewide(shared.streamed);
       stream.isolate_if_needed(shared.streamed, shared.info);
       float scores[kRowTiles][Shape::kOtherRows / 2];
+      MaskBits<Shape::kOtherRows> bits[kRowTiles];
+      stream.load_mask_bits(bits, first_row, 0);
       multiply_rows<Element>(scores, shared.queries, first_row, shared.streamed.keywide, 0);
       if (stream.needs_mask()) [[unlikely]] {
 #pragma unroll
         for (int tile = 0; tile < kRowTiles; ++tile)
           mask_scores(scores[tile], problem.loads.schedule, work, first_row + 16 * tile, stream.first_row(),
-                      shared.info.tags);
+                      shared.info.tags, bits[tile]);
       }
 
       stream.advance();

@@ -65,6 +65,17 @@ class TileStream {
     commit_copy_group();
   }
 
+  // For a warp's row tiles from `first_own` on, against the streamed rows from `first_column` on.
+  template <int kRowTiles, int kColumns>
+  __device__ void load_mask_bits(MaskBits<kColumns> (&bits)[kRowTiles], int first_own,
+                                 int first_column) const {
+    if (!needs_mask()) [[likely]]
+      return;
+#pragma unroll
+    for (int tile = 0; tile < kRowTiles; ++tile)
+      bits[tile].load(loads.schedule, work, first_own + 16 * tile, first_row() + first_column);
+  }
+
   // Called once both copies have started, and before either tile is used.
   __device__ void isolate_if_needed(StreamedTiles<Shape>& tiles, TileInfo<Shape>& info) const {
     if (!(loads.isolates && needs_mask())) [[likely]]
@@ -109,7 +120,7 @@ __global__ void __launch_bounds__(Math::kThreads, 1)
   auto& shared = dynamic_shared<typename Math::Shared>();
   constexpr int kWarps = Math::kThreads / kWarpThreads;
   const int warp = warp_index();
-  fill_gaps(pass, kWarps * blockIdx.x + warp, kWarps * gridDim.x);
+  fill_gaps<true>(pass.schedule, pass.fills, kWarps * blockIdx.x + warp, kWarps * gridDim.x);
   Scheduler<Shape::kOwnRows, Shape::kOtherRows, Shape::kOwnsQueries> scheduler(pass.schedule, pass.own_heads,
                                                                                pass.section_tokens);
   for (bool first = true;; first = false) {
@@ -121,11 +132,20 @@ __global__ void __launch_bounds__(Math::kThreads, 1)
   }
 }
 
+// `around(pass, launch_kernel)` may launch more before and after the kernel.
+template <class Math, class Params, class Around>
+void launch_math(const Params& params, Stream stream, Around around) {
+  using Shape = typename Math::Shape;
+  using Shared = typename Math::Shared;
+  const Grid grid = {resident_blocks<Shared>(pass_kernel<Math>, Math::kThreads), Math::kThreads, stream};
+  launch_pass<Shape>(typename Math::Problem{Shape{}, params}, params, grid, 0, [&](const auto& problem) {
+    around(problem.loads, [&] { launch<Shared>(pass_kernel<Math>, grid, ordinary(), problem); });
+  });
+}
+
 template <class Math, class Params>
 void launch_math(const Params& params, Stream stream) {
-  const int blocks = resident_blocks<typename Math::Shared>(pass_kernel<Math>, Math::kThreads);
-  launch_pass<Math>(pass_kernel<Math>, {typename Math::Shape{}, params}, params,
-                    {blocks, Math::kThreads, stream});
+  launch_math<Math>(params, stream, [](const PassParams&, auto launch_kernel) { launch_kernel(); });
 }
 
 }  // namespace jax_mla::prefill::sm80

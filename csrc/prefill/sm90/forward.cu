@@ -56,6 +56,10 @@ struct Forward {
       const auto& info = pipe.infos[keys.stage];
       const bool needs_mask = has_keys && info.needs_mask;
 
+      MaskBits<kKeys> bits;
+      if (needs_mask) [[unlikely]]
+        bits.load(problem.loads.schedule, pipe.work(item), 16 * warp, info.first_row);
+
       Scores scores;
       const auto resident_queries = summed_over_columns(pipe.own_keywide().at(64 * warpgroup));
       const auto key_rows = summed_over_columns(pipe.keywide[keys.stage].at());
@@ -85,7 +89,8 @@ struct Forward {
         values.advance();
       }
       if (needs_mask) [[unlikely]] {
-        mask_scores(scores, problem.loads.schedule, pipe.work(item), 16 * warp, info.first_row, info.tags);
+        mask_scores(scores, problem.loads.schedule, pipe.work(item), 16 * warp, info.first_row, info.tags,
+                    bits);
         pipe.empty[0][keys.stage].arrive_as_warp();
       }
       keys.advance();

@@ -7,12 +7,16 @@
 namespace jax_mla::prefill::sm90 {
 
 template <class Math>
+concept AddsToQueries = requires { typename Math::Adder; };
+
+template <class Math>
 __global__ void __launch_bounds__(kThreads, 1)
     pass_kernel(const __grid_constant__ typename Math::Problem problem) {
   if (has_nothing_to_isolate(problem.loads)) return;
   auto& shared = dynamic_shared<typename Math::Shared>();
   if (threadIdx.x == 0) {
     shared.pipe.init();
+    if constexpr (AddsToQueries<Math>) shared.init();
     fence_barrier_init();
   } else if (threadIdx.x == kWarpThreads) {
     for (const MatrixReader* reader : {problem.loads.own, problem.loads.other, problem.loads.other + 1})
@@ -25,14 +29,23 @@ __global__ void __launch_bounds__(kThreads, 1)
     Math::run(problem, shared, warp);
   } else {
     resize_registers<even_registers(kThreads), 24>();
-    Loader<typename Math::Shape>(problem.loads, shared.pipe).run(warp - kMathWarps);
+    Loader<typename Math::Shape> loader(problem.loads, shared.pipe);
+    if (warp == kMathWarps) return loader.load_own_tiles();
+    if (warp == kMathWarps + 1) return loader.stream_other_tiles();
+    const int spare = warp - kMathWarps - 2;
+    fill_gaps<true>(problem.loads.schedule, problem.loads.fills, 2 * blockIdx.x + spare, 2 * gridDim.x);
+    if constexpr (AddsToQueries<Math>) typename Math::Adder(problem, shared.handoff, spare).run(shared.pipe);
   }
 }
 
 template <class Math, class Params>
-void launch_math(const Params& params, Stream stream) {
-  launch_pass<Math>(pass_kernel<Math>, {typename Math::Shape{}, params}, params,
-                    {multiprocessor_count(), kThreads, stream});
+void launch_math(const Params& params, Stream stream, size_t counters = 0) {
+  using Shape = typename Math::Shape;
+  const Grid grid = {multiprocessor_count(), kThreads, stream};
+  launch_pass<Shape>(typename Math::Problem{Shape{}, params}, params, grid, counters,
+                     [&](const auto& problem) {
+                       launch<typename Math::Shared>(pass_kernel<Math>, grid, ordinary(), problem);
+                     });
 }
 
 }  // namespace jax_mla::prefill::sm90

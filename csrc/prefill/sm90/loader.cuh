@@ -17,6 +17,12 @@ struct Pipeline {
   static constexpr int kStages = 2;
   static constexpr int kOtherRows = Shape::kOtherRows;
   using Cursor = RingCursor<kStages>;
+  // With dims of 256, the pass that finds the queries' gradient has room for only one tile of values.
+  static constexpr int kValueStages = Shape::kIsBackward && Shape::kOwnsQueries ? 1 : kStages;
+
+  static __device__ Cursor value_cursor(Cursor of_keys) {
+    return kValueStages == 1 ? Cursor{0, of_keys.stage} : of_keys;
+  }
 
   using Info = TileInfo<Shape>;  // It comes with the key-wide tile.
 
@@ -25,19 +31,19 @@ struct Pipeline {
   using OwnValueWide = Tile<Shape::kOwnRows, Shape::kDimV>;
   Tile<Shape::kOwnRows, Shape::kDim + (Shape::kIsBackward ? Shape::kDimV : 0)> own;
   Tile<kOtherRows, Shape::kDim> keywide[kStages];
-  Tile<kOtherRows, Shape::kDimV> valuewide[kStages];
+  Tile<kOtherRows, Shape::kDimV> valuewide[kValueStages];
   Info infos[kStages];
   // The scheduler is at most three items ahead of the one whose result is being stored.
   Work works[4];
   Barrier own_full, own_empty, work_ready, may_claim;
   Barrier full[2][kStages], empty[2][kStages];  // Key-wide, then value-wide.
-  Barrier landed[2][kStages];  // Takes the place of `full` for TMA while tiles are being isolated.
-  Barrier swapped[kStages];    // Between the warpgroups of the backward pass.
+  Barrier own_landed, landed[2][kStages];       // TMA signals these instead while tiles are being isolated.
+
+  Pipeline() = delete;
 
   __device__ void init() {
-    for (Barrier* barrier : {&own_full, &work_ready, &may_claim}) barrier->init(1);
+    for (Barrier* barrier : {&own_full, &own_landed, &work_ready, &may_claim}) barrier->init(1);
     own_empty.init(kMathWarps);
-    for (Barrier& barrier : swapped) barrier.init(kMathWarps);
     for (int which = 0; which < 2; ++which) {
       for (Barrier& barrier : full[which]) barrier.init(1);
       for (Barrier& barrier : landed[which]) barrier.init(1);
@@ -52,6 +58,30 @@ struct Pipeline {
   __device__ Work& work(unsigned item) { return works[item % 4]; }
 };
 
+// Run by one warp. Calls body(first_row, head, needs_mask) for each other tile that an item visits.
+//
+// Queries are streamed from the last to the first. Under a causal mask all tiles of keys then start together,
+// and each follows the one before it, which is the order in which they add to the queries' gradient.
+template <class Shape, class Body>
+__device__ inline void for_each_other_tile(const Work& work, int group, Body body) {
+  constexpr int kRows = Shape::kOtherRows;
+  const int first_head = warp_uniform(Shape::kOwnsQueries ? work.head / group : work.head * group);
+  const int begin = warp_uniform(work.range.begin), end = warp_uniform(work.range.end);
+  const auto tile = [&](int place) { return Shape::kOwnsQueries ? begin + place : end - 1 - place; };
+#pragma unroll 1
+  for (int head = first_head; head < first_head + (Shape::kOwnsQueries ? 1 : group); ++head) {
+#pragma unroll 1
+    for (int base = 0; base < end - begin; base += kWarpThreads) {
+      const TileClass own_class = work.class_of<kRows>(tile(base + lane_index()));
+      const uint32_t masked = __ballot_sync(kAllLanes, own_class == kMasked);
+      for (uint32_t left = __ballot_sync(kAllLanes, own_class != kSkipped); left; left &= left - 1) {
+        const int lane = __ffs(left) - 1;
+        body(tile(base + lane) * kRows, head, masked >> lane & 1);
+      }
+    }
+  }
+}
+
 template <class Shape>
 class Loader {
   using Pipe = Pipeline<Shape>;
@@ -60,17 +90,6 @@ class Loader {
  public:
   __device__ Loader(const Loads& loads, Pipe& pipe) : loads(loads), pipe(pipe) {}
 
-  __device__ void run(int warp) {
-    if (warp == 0) {
-      load_own_tiles();
-    } else if (warp == 1) {
-      loads.isolates ? stream_other_tiles<true>() : stream_other_tiles<false>();
-    } else {
-      fill_gaps(loads, 2 * blockIdx.x + warp - 2, 2 * gridDim.x);
-    }
-  }
-
- private:
   __device__ void load_own_tiles() {
     Scheduler<Shape::kOwnRows, kOtherRows, Shape::kOwnsQueries> scheduler(loads.schedule, loads.own_heads,
                                                                           loads.section_tokens);
@@ -88,53 +107,57 @@ class Loader {
       __syncwarp();
       pipe.own_empty.wait(~item & 1);
       if (done) return pipe.own_full.arrive_as_warp();
+      const bool isolates = Shape::kIsBackward && loads.isolates;
       if (elect_one()) {
-        loads.own[0].copy(pipe.own_keywide(), work.own, work.first_row, work.head, pipe.own_full);
-        if constexpr (Shape::kIsBackward) {
-          loads.own[1].copy(pipe.own_valuewide(), work.own, work.first_row, work.head, pipe.own_full);
-        }
-        pipe.own_full.arrive_expecting(sizeof(pipe.own));
+        Barrier& landed = isolates ? pipe.own_landed : pipe.own_full;
+        loads.own[0].copy(pipe.own_keywide(), work.own, work.first_row, work.head, landed);
+        if constexpr (Shape::kIsBackward)
+          loads.own[1].copy(pipe.own_valuewide(), work.own, work.first_row, work.head, landed);
+        landed.arrive_expecting(sizeof(pipe.own));
       }
       __syncwarp();
+      if (isolates) clean_own_tile(item);
     }
   }
 
+  __device__ void stream_other_tiles() { loads.isolates ? stream<true>() : stream<false>(); }
+
+ private:
+  __device__ void clean_own_tile(int item) {
+    pipe.own_landed.wait(item & 1);
+#pragma unroll 1
+    for (int row = lane_index(); row < Shape::kOwnRows; row += kWarpThreads)
+      clean_row<typename Shape::Element>(pipe.own_keywide(), pipe.own_valuewide(), row);
+    fence_async_proxy();
+    pipe.own_full.arrive_as_warp();
+  }
+
   template <bool kIsolates>
-  __device__ void stream_other_tiles() {
+  __device__ void stream() {
     for (int item = 0;; ++item) {
       pipe.work_ready.wait(item & 1);
       const Work& work = pipe.work(item);
-      const int other_heads = Shape::kOwnsQueries ? 1 : loads.group;
-      int tiles_left = warp_uniform(work.tiles) * other_heads;
-      if (tiles_left == 0) return;
-      const int claim_at = min(tiles_left, kClaimAhead);
+      const int tiles = warp_uniform(work.tiles) * (Shape::kOwnsQueries ? 1 : loads.group);
+      if (tiles == 0) return;
+      int until_claim = max(tiles - kClaimAhead, 0);
       const Span span = {warp_uniform(work.other.start), warp_uniform(work.other.length)};
-      int head = warp_uniform(Shape::kOwnsQueries ? work.head / loads.group : work.head * loads.group);
-      for (; tiles_left > 0; ++head) {
-        for (int base = warp_uniform(work.range.begin); base < warp_uniform(work.range.end);
-             base += kWarpThreads) {
-          const TileClass own_class = work.class_of<kOtherRows>(base + lane_index());
-          const uint32_t masked = __ballot_sync(kAllLanes, own_class == kMasked);
-          for (uint32_t left = __ballot_sync(kAllLanes, own_class != kSkipped); left; left &= left - 1) {
-            pipe.may_claim.arrive_if(tiles_left-- == claim_at && lane_index() == 0);
-            const int lane = __ffs(left) - 1;
-            load_other_tile<kIsolates>(span, (base + lane) * kOtherRows, head, masked >> lane & 1);
-          }
-        }
-      }
+      for_each_other_tile<Shape>(work, loads.group, [&](int first_row, int head, bool needs_mask) {
+        pipe.may_claim.arrive_if(until_claim-- == 0 && lane_index() == 0);
+        load_other_tile<kIsolates>(span, first_row, head, needs_mask);
+      });
     }
   }
 
   template <bool kIsolates>
   __device__ void load_other_tile(const Span& span, int first_row, int head, bool needs_mask) {
     const int stage = cursor.stage;
+    const auto values = Pipe::value_cursor(cursor);
     typename Pipe::Info& info = pipe.infos[stage];
     auto& landed = kIsolates ? pipe.landed : pipe.full;
     pipe.empty[0][stage].wait(cursor.previous_phase());
     if (elect_one()) {
       loads.other[0].copy(pipe.keywide[stage], span, first_row, head, landed[0][stage]);
       info.first_row = first_row;
-      info.head = head;
       info.needs_mask = needs_mask;
     }
     const bool needs_tags = needs_mask && loads.schedule.other_tags != nullptr;
@@ -147,10 +170,10 @@ class Loader {
     __syncwarp();
     if (elect_one()) landed[0][stage].arrive_expecting(sizeof(pipe.keywide[0]));
 
-    pipe.empty[1][stage].wait(cursor.previous_phase());
+    pipe.empty[1][values.stage].wait(values.previous_phase());
     if (elect_one()) {
-      loads.other[1].copy(pipe.valuewide[stage], span, first_row, head, landed[1][stage]);
-      landed[1][stage].arrive_expecting(sizeof(pipe.valuewide[0]));
+      loads.other[1].copy(pipe.valuewide[values.stage], span, first_row, head, landed[1][values.stage]);
+      landed[1][values.stage].arrive_expecting(sizeof(pipe.valuewide[0]));
     }
     if constexpr (kIsolates) isolate_and_publish(needs_mask);
     cursor.advance();
@@ -158,12 +181,15 @@ class Loader {
 
   __device__ void isolate_and_publish(bool needs_mask) {
     const int stage = cursor.stage;
-    for (const auto& landed : pipe.landed) landed[stage].wait(cursor.phase);
+    const auto values = Pipe::value_cursor(cursor);
+    pipe.landed[0][stage].wait(cursor.phase);
+    pipe.landed[1][values.stage].wait(values.phase);
 #pragma unroll 1
     for (int row = lane_index(); needs_mask && row < kOtherRows; row += kWarpThreads)
-      isolate_row(pipe.keywide[stage], pipe.valuewide[stage], pipe.infos[stage], row);
+      isolate_row(pipe.keywide[stage], pipe.valuewide[values.stage], pipe.infos[stage], row);
     fence_async_proxy();
-    for (auto& full : pipe.full) full[stage].arrive_as_warp();
+    pipe.full[0][stage].arrive_as_warp();
+    pipe.full[1][values.stage].arrive_as_warp();
   }
 
   const Loads& loads;
