@@ -24,6 +24,7 @@ class SparseTraining:
     dim: int = 576
     indices: Indices = "uniform"
     documents: int = 1
+    deterministic: bool = False
 
     def prepare(self) -> Workload:
         torch.manual_seed(0)
@@ -57,7 +58,11 @@ class SparseTraining:
 
     def _attend(self, subject: Subject, *arrays: Any) -> Any:
         return subject.library.flash_mla_sparse_fwd(
-            *arrays[:3], self.dim**-0.5, topk_length=arrays[3], implementation=subject.implementation
+            *arrays[:3],
+            self.dim**-0.5,
+            topk_length=arrays[3],
+            deterministic=self.deterministic,
+            implementation=subject.implementation,
         )
 
     def backward(self, subject: Subject, layers: Any) -> Chain:
@@ -100,6 +105,7 @@ SHARED = [
     SparseTraining("backward", 4096, 16, 32768, 2048, indices="shared"),
     SparseTraining("backward", 4096, 64, 32768, 2048, indices="shared"),
     SparseTraining("backward", 8192, 128, 8192, 2048, indices="shared"),
+    SparseTraining("backward", 4096, 64, 32768, 2048, indices="shared", deterministic=True),
     SparseTraining("probabilities", 4096, 16, 32768, 2048, indices="shared"),
     SparseTraining("indexer_scores", 4096, 64, 32768, 2048, dim=128, indices="shared"),
     SparseTraining("indexer_backward", 4096, 64, 32768, 2048, dim=128, indices="shared"),

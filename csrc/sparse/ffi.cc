@@ -19,13 +19,13 @@ Heads heads_of(const Array& first, const Array& second = {}) {
 void gathered(Call& call) {
   require_hopper();
   const Array q = call.operand("q"), rows = call.operand("rows"), indices = call.operand("indices");
-  Params params = {
-      {product_named(call.attribute<std::string_view>("product")), q.size(0), q.size(1), indices.size(1)}};
+  const float* largest_factors = call.optional_operand("largest_factors").floats();
+  Params params = {{product_named(call.attribute<std::string_view>("product")), q.size(0), q.size(1),
+                    indices.size(1), rows.size(0), rows.size(1), largest_factors != nullptr}};
+  params.largest_factors = largest_factors;
   params.element = q.element();
   params.q = heads_of(q, call.optional_operand("q_rope"));
   params.rows = rows.data;
-  params.row_count = rows.size(0);
-  params.dim = rows.size(1);
   params.indices = indices.ints();
   params.lengths = call.optional_operand("topk_length").ints();
   switch (params.product) {
@@ -47,14 +47,15 @@ void gathered(Call& call) {
   params.weight_gain = call.attribute<float>("weight_gain");
   params.sums = call.result("sums").floats();
   params.dq = heads_of(call.optional_result("dq"), call.optional_result("dq_rope"));
-  params.weights = static_cast<uint8_t*>(call.optional_result("scratch").data);
+  params.scratch = static_cast<uint8_t*>(call.optional_result("scratch").data);
   launch_product(params, call.stream());
 }
 
 const Exports kExports([](nb::module_& module) {
   export_handler<gathered>(module, "jax_mla_gathered");
-  module.def("gathered_sizes", [](std::string_view product, int tokens, int heads, int topk) {
-    const Shape shape = {product_named(product), tokens, heads, topk};
+  module.def("gathered_sizes", [](std::string_view product, int tokens, int heads, int topk, int rows,
+                                  int dim, bool is_deterministic) {
+    const Shape shape = {product_named(product), tokens, heads, topk, rows, dim, is_deterministic};
     return nb::make_tuple(shape.head_groups(), scratch_bytes(shape));
   });
   module.attr("limits")["gathered_max_dim"] = kMaxDim;

@@ -1,13 +1,18 @@
 // Products of each query's heads with the rows that it picks: the training side of sparse attention.
 //
+// The kernels take 128 query rows at a time: a *group* of neighbouring tokens against the union of their
+// keys, or 128 heads of one token. Such an *item* has two *blocks* of 64 rows, and a block skips the tiles of
+// keys that only the other one picks.
+//
 // A backward pass has two kernels. The first stores each pair's weights, and the second multiplies them out,
-// a slice of the columns at a time. A single one would have room for only 64 heads, and would so double the
+// a slice of the columns at a time. A single one would have room for only 64 rows, and would so double the
 // atomic additions, which are what bounds the speed.
 #pragma once
 
 #include <cstdint>
 
 #include "common/host.h"
+#include "common/unions.h"
 
 namespace jax_mla::sparse {
 
@@ -22,7 +27,7 @@ constexpr bool is_backward(Product product) {
   return product == Product::kAttentionGradients || product == Product::kIndexGradients;
 }
 
-constexpr int kTileKeys = 64, kBlockHeads = 64;
+constexpr int kTileKeys = 64, kBlockRows = 64, kItemRows = 2 * kBlockRows;
 // The dim is a multiple of the f32 sums in a cache line.
 constexpr int kMaxDim = 576, kLineColumns = 32;
 
@@ -34,26 +39,25 @@ struct Heads {
 
 struct Shape {
   Product product;
-  int tokens, heads, topk;
+  int tokens, heads, topk, row_count, dim;
+  bool is_deterministic;
 
-  // Heads are taken two blocks at a time, unless there is only one.
-  constexpr int head_groups() const { return ceil_div(heads, 2 * kBlockHeads); }
-  constexpr int head_blocks() const { return heads <= kBlockHeads ? 1 : 2 * head_groups(); }
-  // Two warpgroups take tiles in turn.
-  constexpr int tiles_for(int keys) const { return keys == 0 ? 2 : 2 * ceil_div(keys, 2 * kTileKeys); }
+  // The items of one group.
+  constexpr int head_groups() const { return ceil_div(heads, kItemRows); }
   constexpr int weight_kinds() const { return product == Product::kAttentionGradients ? 2 : 1; }
 };
 
 struct Params : Shape {
   ElementType element;
   Heads q, second;
-  const void* rows;  // [row_count, dim]
-  int row_count, dim;
+  const void* rows;       // [row_count, dim]
   const int* indices;     // [tokens, topk]
   const int* lengths;     // [tokens], or null
   const float* per_head;  // [tokens, heads]
   const float* delta;     // Likewise.
   const float* per_key;   // [tokens, topk]
+  // If deterministic, [tokens, weight_kinds]: the largest magnitude that those weights are multiplied with.
+  const float* largest_factors;
   float scale;
   float weight_gain;  // A power of two, which keeps small weights clear of fp16's underflow.
 
@@ -61,7 +65,7 @@ struct Params : Shape {
   // every 16 columns it holds pairs from the two halves in turn.
   float* sums;
   Heads dq;
-  uint8_t* weights;  // scratch_bytes
+  uint8_t* scratch;  // scratch_bytes
 };
 
 int64_t scratch_bytes(const Shape& shape);

@@ -1,241 +1,248 @@
 // Multiplies the stored weights out into the gradients of the queries and of the rows.
 //
-// A block takes one token, up to 128 of its heads, and a slice of three slabs. Each warpgroup has one and a
-// half of those. It adds a tile's rows to the sums while the tensor cores work on the queries' gradient.
+// A block takes one item and a slice of three slabs at a time. One warpgroup sums the queries' gradient. Two
+// take tiles in turn for the rows' gradient, so that one adds to the sums while the other multiplies.
 #include "common/launch.cuh"
-#include "common/store.cuh"
 #include "common/wgmma.cuh"
-#include "sparse/problem.cuh"
+#include "sparse/sums.cuh"
 
 namespace jax_mla::sparse {
 namespace {
 
-constexpr int kOwnColumns = kSliceColumns / 2;
-
 // The kinds of weights are dS, which multiplies the queries, and P, which multiplies the output's gradient.
-template <class Element, int kBlocks, int kKinds>
+template <class Element, int kKinds, bool kFixedPoint>
 struct Scatterer {
-  static constexpr int kStages = kBlocks * kKinds == 4 ? 2 : 4;
-  using Sums = float[kOwnColumns / 2];
+  static constexpr int kStages = kKinds == 2 ? 2 : 4;
+  using Sums = float[kSliceColumns / 2];
 
   struct Stage {
     uint8_t rows[kSliceSlabs][kSquareBytes];
-    uint8_t weights[kBlocks][kKinds][kSquareBytes];
+    uint8_t weights[2][kKinds][kSquareBytes];
   };
 
   struct Shared {
-    alignas(kAtomBytes) uint8_t resident[kBlocks][kKinds][kSliceSlabs][kSquareBytes];
+    alignas(kAtomBytes) uint8_t resident[2][kKinds][kSliceSlabs][kSquareBytes];
     Stage stages[kStages];
-    Barrier resident_full, full[kStages], empty[kStages];
+    StagingAtom staging[4];
+    Barrier resident_full, resident_empty, full[kStages], empty[kStages];
+  };
+
+  struct Work {
+    Item item;
+    KeyList list;
+    int first_slab;
+    uint32_t among;  // The members that take part.
   };
 
   const Problem& problem;
   Shared& shared;
-  const int token, first_block, first_slab;
-  const int length = warp_uniform(problem.length(token)), tiles = ceil_div(length, kTileKeys);
 
-  __device__ void load_by_tma() const {
-    if (tiles == 0 || !elect_one()) return;
-    for (int block = 0; block < kBlocks; ++block) {
-      for (int kind = 0; kind < kKinds; ++kind) {
-        for (int slab = 0; slab < kSliceSlabs; ++slab) {
-          (kind + 1 < kKinds ? problem.q_reader : problem.second_reader)
-              .copy(shared_address(shared.resident[block][kind][slab]), token, first_block + block,
-                    first_slab + slab, shared.resident_full);
-        }
-      }
-    }
-    shared.resident_full.arrive_expecting(sizeof(shared.resident));
-    // The blocks of a cluster take turns to copy weights for all.
-    const auto is_own = [&](int tile, int block) {
-      return (tile * kBlocks + block) % problem.cluster_blocks == blockIdx.x % problem.cluster_blocks;
-    };
-    RingCursor<kStages> cursor;
-    for (int tile = 0; tile < tiles; ++tile, cursor.advance()) {
-      // A short ring does not cover a read from memory.
-      for (int block = 0; block < kBlocks && tile + 1 < tiles; ++block) {
-        if (is_own(tile + 1, block))
-          prefetch_bulk(problem.weights_of(token, first_block + block, tile + 1), kKinds * kSquareBytes,
-                        CachePolicy::EVICT_FIRST);
-      }
-      shared.empty[cursor.stage].wait(cursor.previous_phase());
-      for (int block = 0; block < kBlocks; ++block) {
-        if (!is_own(tile, block)) continue;
-        copy_bulk_to_cluster(shared_address(shared.stages[cursor.stage].weights[block]),
-                             problem.weights_of(token, first_block + block, tile), kKinds * kSquareBytes,
-                             shared.full[cursor.stage], problem.cluster_blocks, CachePolicy::EVICT_FIRST);
-      }
-      shared.full[cursor.stage].arrive_expecting(sizeof(Stage::weights));
+  // A tainted group is taken one token at a time, with zeros for the others' queries and keys.
+  template <class Body>
+  __device__ void for_each_work(Body body) const {
+    const unsigned slices = ceil_div(problem.dim, kSliceColumns), items = problem.items();
+    for (unsigned index = blockIdx.x; index < items * slices; index += gridDim.x) {
+      const Item item = problem.item(problem.by_slice ? index % items : index / slices);
+      const int slice = problem.by_slice ? index / items : index % slices;
+      const bool is_tainted = problem.is_tainted != nullptr && warp_uniform(problem.is_tainted[item.group]);
+      Work work = {item, problem.list(item), slice * kSliceSlabs, is_tainted ? 1 : kAllMembers};
+      do body(work);
+      while ((work.among *= 2) < 1 << problem.group_tokens);
     }
   }
 
-  __device__ void load_rows(int warp) const {
+  __device__ void load(int warp) const {
     RowGatherer<4> gatherer(problem, warp);
     RingCursor<kStages> cursor;
-    gatherer.look_up(token, 0, length);
-    for (int tile = 0; tile < tiles; ++tile, cursor.advance()) {
-      gatherer.start_tile(first_slab);
-      gatherer.look_up(token, tile + 1, length);
-      shared.empty[cursor.stage].wait(cursor.previous_phase());
+    int resident_phase = 1;
+    for_each_work([&](const Work& work) {
+      gatherer.look_up(work.list, 0, work.among);
+      for (int tile = 0; tile < work.list.tiles(); ++tile, cursor.advance()) {
+        gatherer.start_tile(work.first_slab);
+        gatherer.look_up(work.list, tile + 1, work.among);
+        shared.empty[cursor.stage].wait(cursor.previous_phase());
+        if (warp < 2 && elect_one()) load_weights(work, warp, tile, cursor.stage);
+        __syncwarp();
 #pragma unroll
-      for (int slab = 0; slab < kSliceSlabs; ++slab)
-        gatherer.copy_slab(shared_address(shared.stages[cursor.stage].rows[slab]), slab);
-      shared.full[cursor.stage].arrive_after_async_copies();
-    }
+        for (int slab = 0; slab < kSliceSlabs; ++slab)
+          gatherer.copy_slab(shared_address(shared.stages[cursor.stage].rows[slab]), slab);
+        shared.full[cursor.stage].arrive_after_async_copies();
+        if (warp >= 2 && tile == 0) {
+          shared.resident_empty.wait(resident_phase);
+          resident_phase ^= 1;
+          if (elect_one()) load_resident(work, warp - 2);
+          __syncwarp();
+        }
+      }
+    });
+    wait_for_all_copies();
   }
 
-  __device__ void multiply(int warp) const {
-    const int warpgroup = warp / 4, first_row = warp % 4 * 16 + lane_row();
-    // A warpgroup's columns are its own slab, then its half of the last.
-    const auto own_columns = [&](const uint8_t (&slabs)[kSliceSlabs][kSquareBytes]) {
-      return summed_over_rows(shared_address(slabs[warpgroup]),
-                              (2 - warpgroup) * kSquareBytes + warpgroup * kSlabBytes / 2);
-    };
-    Sums dq[kBlocks] = {};
+  __device__ void sum_rows(int warp) const {
+    const int own_key = warp % 4 * 16 + lane_row();
+    const bool leads = lane_index() == 0;
     RingCursor<kStages> cursor;
-    if (tiles > 0) shared.resident_full.wait(0);
-    for (int tile = 0; tile < tiles; ++tile, cursor.advance()) {
-      const int entries[2] = {problem.entry(token, tile * kTileKeys + first_row, length),
-                              problem.entry(token, tile * kTileKeys + first_row + 8, length)};
-      const Stage& stage = shared.stages[cursor.stage];
-      shared.full[cursor.stage].wait(cursor.phase);
-      fence_async_proxy();
-
-      Sums rows;
-      for (Sums& sums : dq) pin_registers(sums);
-      cute::warpgroup_arrive();
+    int resident_phase = 0;
+    for_each_work([&](const Work& work) {
+      const KeyList& list = work.list;
+      for (int tile = 0; tile < list.tiles(); ++tile, cursor.advance()) {
+        if (tile == 0) {
+          shared.resident_full.wait(resident_phase);
+          resident_phase ^= 1;
+        }
+        if (cursor.stage % 2 != warp / 4) {
+          shared.resident_empty.arrive_if(leads & (list.tiles() == 1));
+          continue;
+        }
+        const int entries[2] = {list.entry(tile * kTileKeys + own_key, work.among),
+                                list.entry(tile * kTileKeys + own_key + 8, work.among)};
+        shared.full[cursor.stage].wait(cursor.phase);
+        Sums rows;
+        const int first_block = !list.takes(0, tile), last_block = list.takes(1, tile);
+#pragma unroll 1
+        for (int block = first_block; block <= last_block; ++block) {
+          cute::warpgroup_arrive();
 #pragma unroll
-      for (int square = 0; square < kBlocks * kKinds; ++square) {
-        const int block = square / kKinds, kind = square % kKinds;
-        const Operand<Major::K> weights(shared_address(stage.weights[block][kind]), kMatrixBytes,
-                                        kMatrixRowBytes, false);
-        const auto heads = own_columns(shared.resident[block][kind]);
+          for (int kind = 0; kind < kKinds; ++kind) {
+            const Operand<Major::K> weights(shared_address(shared.stages[cursor.stage].weights[block][kind]),
+                                            kMatrixBytes, kMatrixRowBytes, false);
+            const auto heads = summed_over_rows(shared_address(shared.resident[block][kind]), kSquareBytes);
 #pragma unroll
-        for (int step = 0; step < 4; ++step)
-          wgmma<Element>(rows, weights + 2 * step * kMatrixBytes, heads + 16 * step * kSlabBytes,
-                         square + step > 0);
+            for (int step = 0; step < 4; ++step) {
+              wgmma<Element>(rows, weights + 2 * step * kMatrixBytes, heads + 16 * step * kSlabBytes,
+                             block + kind + step > first_block);
+            }
+          }
+          wgmma_commit();
+        }
+        float scales[2] = {};
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          if (kFixedPoint && problem.picks_row(entries[half]))
+            scales[half] = __ldg(problem.fixed.scales + entries[half]);
+        }
+        wgmma_wait(rows);
+        shared.empty[cursor.stage].arrive_if(leads);
+        shared.resident_empty.arrive_if(leads & (tile + 2 >= list.tiles()));
+        add_to_sums<kFixedPoint>(problem, rows, entries, scales, work.first_slab * kSlabColumns);
       }
-      wgmma_commit();
-      const auto keys = own_columns(stage.rows);
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        const Operand<Major::MN> weights(shared_address(stage.weights[block][0]), kMatrixRowBytes,
-                                         kMatrixBytes, false);
-#pragma unroll
-        for (int step = 0; step < 4; ++step)
-          wgmma<Element>(dq[block], weights + 2 * step * kMatrixRowBytes, keys + 16 * step * kSlabBytes);
-      }
-      wgmma_commit();
+    });
+  }
 
-      wgmma_wait<1>(rows);
-      add_to_sums(rows, 0, entries[0], warpgroup);
-      for (Sums& sums : dq) wgmma_wait(sums);
-      shared.empty[cursor.stage].arrive_in_block_if(lane_index(), lane_index() < problem.cluster_blocks);
-      add_to_sums(rows, 1, entries[1], warpgroup);
-    }
-
-    const float per_gain = __frcp_rn(problem.weight_gain);
+  __device__ void sum_queries(int warp) const {
+    RingCursor<kStages> cursor;
+    for_each_work([&](const Work& work) {
+      Sums dq[2] = {};
+      for (int tile = 0; tile < work.list.tiles(); ++tile, cursor.advance()) {
+        const Stage& stage = shared.stages[cursor.stage];
+        shared.full[cursor.stage].wait(cursor.phase);
+        fence_async_proxy();
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
+        for (int block = 0; block < 2; ++block) {
+          if (!work.list.takes(block, tile)) continue;
+          const Operand<Major::MN> weights(shared_address(stage.weights[block][0]), kMatrixRowBytes,
+                                           kMatrixBytes, false);
+          const auto keys = summed_over_rows(shared_address(stage.rows), kSquareBytes);
+          wgmma_begin(dq[block]);
 #pragma unroll
-      for (int i = 0; i < kOwnColumns / 2; i += 2) {
-        store_pair((first_block + block) * kBlockHeads + first_row + 8 * half_of(i),
-                   column_in_row(column_of(i), warpgroup) + lane_column(),
-                   pack<Element>(dq[block][i] * per_gain, dq[block][i + 1] * per_gain));
+          for (int step = 0; step < 4; ++step)
+            wgmma<Element>(dq[block], weights + 2 * step * kMatrixRowBytes, keys + 16 * step * kSlabBytes);
+          wgmma_commit();
+          wgmma_wait(dq[block]);
+        }
+        shared.empty[cursor.stage].arrive_if(lane_index() == 0);
       }
-    }
+#pragma unroll
+      for (int block = 0; block < 2; ++block)
+        store_queries(dq[block], work, block * kBlockRows + 16 * warp, shared.staging[warp]);
+    });
   }
 
  private:
-  __device__ int column_in_row(int own, int warpgroup) const {
-    return first_slab * kSlabColumns +
-           (own < kSlabColumns ? warpgroup * kSlabColumns + own : kSlabColumns + warpgroup * 32 + own);
+  __device__ void load_weights(const Work& work, int block, int tile, int stage) const {
+    constexpr int kBytes = kKinds * kSquareBytes;
+    const bool takes = work.list.takes(block, tile);
+    if (takes) {
+      copy_bulk_to_cluster(shared_address(shared.stages[stage].weights[block]),
+                           problem.weights_of(work.item, work.list, block, tile), kBytes, shared.full[stage],
+                           1, CachePolicy::EVICT_FIRST);
+    }
+    shared.full[stage].arrive_expecting(takes ? kBytes : 0);
   }
 
-  // The L2 adds a fifth faster in whole lines, which take 8 lanes. So those of two rows swap half their
-  // values.
-  __device__ void add_to_sums(const Sums& values, int half, int entry, int warpgroup) const {
-    const bool odd = lane_row() % 2;
-    const int rows[2] = {__shfl_sync(kAllLanes, entry, lane_index() & ~4),
-                         __shfl_sync(kAllLanes, entry, lane_index() | 4)};
-    constexpr int kLines = kOwnColumns / kLineColumns;
-    float fours[kLines][2][4];
+  __device__ void load_resident(const Work& work, int block) const {
 #pragma unroll
-    for (int j = 0; j < 4 * kLines; ++j) {
-      const int i = j / 4 * 16 + 2 * half + j / 2 % 2 * 4 + j % 2;
-      const float low = values[i], high = values[i + 8];
-      const float swapped = __shfl_xor_sync(kAllLanes, select(odd, low, high), 4);
-      fours[j / 4][0][j % 4] = select(odd, swapped, low);
-      fours[j / 4][1][j % 4] = select(odd, high, swapped);
-    }
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      if (!problem.picks_row(rows[row])) continue;
-      float* const target = problem.sums + int64_t{rows[row]} * problem.dim + lane_index() % 8 * 4;
-#pragma unroll
-      for (int line = 0; line < kLines; ++line) {
-        const auto& [a, b, c, d] = fours[line][row];
-        const int column = column_in_row(kLineColumns * line, warpgroup);
-        if (column < problem.dim) add_atomically(reinterpret_cast<float4*>(target + column), {a, b, c, d});
+    for (int kind = 0; kind < kKinds; ++kind) {
+#pragma unroll 1
+      for (int slab = 0; slab < kSliceSlabs; ++slab) {
+        (kind + 1 < kKinds ? problem.q_reader : problem.second_reader)
+            .copy(shared_address(shared.resident[block][kind][slab]), work.item, block,
+                  work.first_slab + slab, shared.resident_full, work.among);
       }
     }
+    shared.resident_full.arrive_expecting(sizeof(shared.resident[block]));
   }
 
-  __device__ void store_pair(int head, int column, uint32_t pair) const {
-    if (head >= problem.heads || column >= problem.dim) return;
-    const Heads& dq = problem.dq;
-    const bool in_second = column >= dq.widths[0];
-    Element* const row = static_cast<Element*>(in_second ? dq.parts[1] : dq.parts[0]) +
-                         int64_t{token * problem.heads + head} * (in_second ? dq.widths[1] : dq.widths[0]);
-    *reinterpret_cast<uint32_t*>(row + column - (in_second ? dq.widths[0] : 0)) = pair;
+  __device__ void store_queries(const Sums& sums, const Work& work, int first_row,
+                                StagingAtom& staging) const {
+    if (!(work.among >> problem.member_of(first_row) & 1)) return;
+    const float per_gain = __frcp_rn(problem.weight_gain);
+    const int heads[2] = {problem.head_of(work.item, first_row + lane_row()),
+                          problem.head_of(work.item, first_row + lane_row() + 8)};
+    store_rows<Element>(
+        sums, {per_gain, per_gain}, heads, staging, [&](int head, int slab, int vector, uint4 bytes) {
+          const Heads& dq = problem.dq;
+          const int column = (work.first_slab + slab) * kSlabColumns;
+          const bool in_second = column >= dq.widths[0];
+          const int width = in_second ? dq.widths[1] : dq.widths[0],
+                    place = column - (in_second ? dq.widths[0] : 0) + 8 * vector;
+          store_if(
+              head >= 0 && place < width,
+              static_cast<Element*>(in_second ? dq.parts[1] : dq.parts[0]) + (int64_t{head} * width + place),
+              bytes);
+        });
   }
 };
 
-template <class Roles, int kBlocks>
+template <class Roles>
 __global__ void __launch_bounds__(kThreads, 1) scatter_kernel(const __grid_constant__ Problem problem) {
   auto& shared = pinned_dynamic_shared<typename Roles::Shared>();
   if (threadIdx.x == 0) {
-    shared.resident_full.init(1);
-    for (Barrier& barrier : shared.full) barrier.init(kWarpgroupThreads + 1);
-    for (Barrier& barrier : shared.empty) barrier.init(kMathWarps * problem.cluster_blocks);
+    shared.resident_full.init(2);
+    shared.resident_empty.init(8);
+    for (Barrier& barrier : shared.full) barrier.init(kWarpgroupThreads + 2);
+    for (Barrier& barrier : shared.empty) barrier.init(8);
     fence_barrier_init();
   }
-  __syncwarp();
-  cute::cluster_sync();
-  const unsigned slices = ceil_div(problem.dim, kSliceColumns), items = gridDim.x / slices;
-  const bool together = problem.cluster_blocks > 1;
-  const int slice = warp_uniform(together ? blockIdx.x % slices : blockIdx.x / items);
-  const int item = together ? blockIdx.x / slices : blockIdx.x % items;
-  const Roles roles = {problem, shared, warp_uniform(problem.first_token + item / problem.head_groups()),
-                       item % problem.head_groups() * kBlocks, slice * kSliceSlabs};
-  run_roles(roles);
-  // A block must outlive the others' last arrival at its barriers.
-  __syncwarp();
-  cute::cluster_arrive_relaxed();
-  cute::cluster_wait();
+  __syncthreads();
+  const Roles roles{problem, shared};
+  constexpr int kEven = even_registers(kThreads);
+  const int warp = warp_index();
+  if (warp < 8) {
+    roles.sum_rows(warp);
+  } else if (warp < 12) {
+    resize_registers<kEven, 224>();
+    roles.sum_queries(warp - 8);
+  } else {
+    resize_registers<kEven, 32>();
+    roles.load(warp - 12);
+  }
 }
 
-template <class Element, int kBlocks, int kKinds>
+template <class Element, int kKinds>
 void launch_for(const Problem& problem, Stream stream) {
-  using Roles = Scatterer<Element, kBlocks, kKinds>;
-  const int blocks = problem.span_tokens * problem.head_groups() * ceil_div(problem.dim, kSliceColumns);
-  launch<typename Roles::Shared>(scatter_kernel<Roles, kBlocks>, {blocks, kThreads, stream},
-                                 in_clusters_of(problem.cluster_blocks), problem);
-}
-
-template <class Element>
-void launch_for(const Problem& problem, Stream stream) {
-  constexpr decltype(&launch_scatter) kLaunches[2][2] = {
-      {launch_for<Element, 1, 1>, launch_for<Element, 1, 2>},
-      {launch_for<Element, 2, 1>, launch_for<Element, 2, 2>}};
-  kLaunches[problem.head_blocks() > 1][problem.weight_kinds() - 1](problem, stream);
+  using Plain = Scatterer<Element, kKinds, false>;
+  launch<typename Plain::Shared>(
+      problem.is_deterministic ? scatter_kernel<Scatterer<Element, kKinds, true>> : scatter_kernel<Plain>,
+      {multiprocessor_count(), kThreads, stream}, ordinary(), problem);
 }
 
 }  // namespace
 
 void launch_scatter(const Problem& problem, Stream stream) {
-  problem.element == ElementType::kBf16 ? launch_for<Bf16>(problem, stream)
-                                        : launch_for<Fp16>(problem, stream);
+  constexpr decltype(&launch_scatter) kLaunches[2][2] = {{launch_for<Bf16, 1>, launch_for<Bf16, 2>},
+                                                         {launch_for<Fp16, 1>, launch_for<Fp16, 2>}};
+  kLaunches[problem.element == ElementType::kFp16][problem.weight_kinds() - 1](problem, stream);
 }
 
 }  // namespace jax_mla::sparse

@@ -25,12 +25,12 @@ def flash_mla_sparse_fwd(
     attn_sink: ArrayLike | None = None,
     topk_length: ArrayLike | None = None,
     *,
+    deterministic: bool = False,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Sparse prefill: each query attends to its own choice of latent rows.
 
-    Differentiable in `q`, `kv` and `attn_sink`, through `out` and `lse`. The bits of `kv`'s gradient may vary
-    between runs.
+    Differentiable in `q`, `kv` and `attn_sink`, through `out` and `lse`.
 
     Args:
       q: `[q_len, heads, dim]`, or a pair `(nope, rope)`.
@@ -40,6 +40,7 @@ def flash_mla_sparse_fwd(
       d_v: Width of the values.
       attn_sink: `[heads]`. Scales the output by `1 / (1 + exp(sink - lse))`.
       topk_length: `[q_len]`. Only that many leading indices count.
+      deterministic: Make the gradient of `kv` bitwise repeatable. The others always are.
       implementation: `"cuda"`, `"xla"`, or None for the kernels where they can run.
 
     Returns:
@@ -57,7 +58,9 @@ def flash_mla_sparse_fwd(
         (format_of("kv", shapes.cache, dim, None),),
     )
     backend = choose_backend(implementation, lambda: decode_cuda.why_unsupported(shapes, settings))
-    out, lse, max_logits = sparse_prefill(operands, settings, backend)
+    out, lse, max_logits = sparse_prefill(
+        operands, settings, backend, checks.static_flag("deterministic", deterministic)
+    )
     return out, jax.lax.stop_gradient(max_logits), lse
 
 
@@ -96,17 +99,19 @@ def indexer_scores(
     weights: ArrayLike,
     indices: ArrayLike,
     *,
+    deterministic: bool = False,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """The indexer's scores of chosen keys: `sum_h weights[h] * relu(q[h] . k)`.
 
-    Differentiable in `q`, `k` and `weights`. The bits of `k`'s gradient may vary between runs.
+    Differentiable in `q`, `k` and `weights`.
 
     Args:
       q: `[q_len, heads, dim]`.
       k: `[kv_len, dim]` or `[kv_len, 1, dim]`.
       weights: `[q_len, heads]`.
       indices: `[q_len, 1, topk]` or `[q_len, topk]` rows of `k`. One outside it is skipped.
+      deterministic: Make the gradient of `k` bitwise repeatable. The others always are.
       implementation: `"cuda"`, `"xla"`, or None for the kernels where they can run.
 
     Returns:
@@ -127,9 +132,8 @@ def indexer_scores(
         ),
     )
     product.check_sizes()
-    return index_scores(
-        product, choose_backend(implementation, lambda: cuda.why_unsupported(product), needs_hopper=True)
-    )
+    backend = choose_backend(implementation, lambda: cuda.why_unsupported(product), needs_hopper=True)
+    return index_scores(product, backend, checks.static_flag("deterministic", deterministic))
 
 
 def _indices(indices: ArrayLike, q_len: int) -> jax.Array:

@@ -1,5 +1,6 @@
 """The kernels that multiply each query's heads with the rows that it picks."""
 
+import functools
 import math
 
 import jax
@@ -34,16 +35,33 @@ def weight_gain(scale: float) -> float:
     return math.ldexp(0.5, math.frexp(most)[1])
 
 
-def multiply(product: Product, scale: float) -> Results:
+def _largest_factors(arrays: dict[str, jax.Array]) -> jax.Array:
+    """`[tokens, kinds]`: the largest value that each kind of a token's weights is multiplied with."""
+    kinds = [("q", "q_rope"), ("d_out",)] if "d_out" in arrays else [("weighted_q",)]
+    largest = [
+        functools.reduce(
+            jnp.maximum,
+            (jnp.abs(arrays[name]).max(axis=(1, 2), initial=0) for name in kind if name in arrays),
+        )
+        for kind in kinds
+    ]
+    return jnp.stack(largest, axis=1).astype(jnp.float32)
+
+
+def multiply(product: Product, scale: float, deterministic: bool) -> Results:
     nope_width, is_split = product.q.shape[-1], product.q_rope is not None
     if nope_width % SLAB_COLUMNS or nope_width == 0:
         product = product.replace(q=join_parts(product.q, product.q_rope), q_rope=None)
     arrays, rows = product.arrays(), product.rows
     if "lse" in arrays:
         arrays["log2_sum_exp"] = log2_sum_exp(arrays.pop("lse"))
+    if deterministic:
+        arrays["largest_factors"] = _largest_factors(arrays)
 
     (tokens, heads, _), topk, gain = product.q.shape, product.indices.shape[1], weight_gain(scale)
-    groups, scratch_bytes = kernels().gathered_sizes(product.name, tokens, heads, topk)
+    groups, scratch_bytes = kernels().gathered_sizes(
+        product.name, tokens, heads, topk, *rows.shape, deterministic
+    )
     sums_shape = rows.shape if product.is_backward else (tokens, groups, topk)
     results = {"sums": jax.ShapeDtypeStruct(sums_shape, jnp.float32)}
     for name in ("q", "q_rope") if product.is_backward else ():

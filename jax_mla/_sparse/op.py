@@ -36,7 +36,9 @@ from jax_mla._sparse.call import (
 )
 
 
-def _multiply(product: Product, scale: float, backend: Backend) -> dict[str, jax.Array]:
+def _multiply(
+    product: Product, scale: float, backend: Backend, deterministic: bool = False
+) -> dict[str, jax.Array]:
     """Each result goes by the name of the operand whose axes it has."""
     arrays, declared = product.arrays(), product.declared_axes()
     like = (
@@ -51,7 +53,11 @@ def _multiply(product: Product, scale: float, backend: Backend) -> dict[str, jax
         summed=frozenset({BATCH, "heads"}),
     )
     on_platform = on_backend(
-        backend, *(fold_vmap(functools.partial(module.multiply, scale=scale), axes) for module in (cuda, xla))
+        backend,
+        *(
+            fold_vmap(functools.partial(module.multiply, scale=scale, deterministic=deterministic), axes)
+            for module in (cuda, xla)
+        ),
     )
 
     def on_shard(product: Product, _: Any) -> Results:
@@ -63,7 +69,7 @@ def _multiply(product: Product, scale: float, backend: Backend) -> dict[str, jax
             jnp.full_like(product.indices, -jnp.inf if isinstance(product, IndexScores) else 0, jnp.float32),
         )
 
-    operation = distribute(on_shard, axes, (product.name, scale, backend))
+    operation = distribute(on_shard, axes, (product.name, scale, backend, deterministic))
     return dict(zip(like, refuse_derivatives(operation, SPARSE_DERIVATIVES_ERROR)(product), strict=True))
 
 
@@ -78,25 +84,31 @@ def as_decode(operands: AttentionOperands) -> SparsePrefillOperands:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def sparse_prefill(operands: AttentionOperands, settings: DecodeSettings, backend: Backend) -> Results:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def sparse_prefill(
+    operands: AttentionOperands, settings: DecodeSettings, backend: Backend, deterministic: bool
+) -> Results:
     """Returns `(out, lse, max_logits)`."""
-    return _attend(vary_together(operands), settings, backend)
+    return _attend(vary_together(operands), settings, backend, deterministic)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _attend(operands: AttentionOperands, settings: DecodeSettings, backend: Backend) -> Results:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+def _attend(
+    operands: AttentionOperands, settings: DecodeSettings, backend: Backend, deterministic: bool
+) -> Results:
     out, *statistics = attend(as_decode(operands), settings, backend)
     return out[:, 0], *(x[..., 0] for x in statistics)
 
 
-def _attend_backward(settings: DecodeSettings, backend: Backend, residuals: Any, cotangents: Any) -> Any:
+def _attend_backward(
+    settings: DecodeSettings, backend: Backend, deterministic: bool, residuals: Any, cotangents: Any
+) -> Any:
     operands, out, lse = residuals
     # The forward kernels serve more GPUs than these.
     backend = choose_backend(None if backend == "by_platform" else backend, lambda: None, needs_hopper=True)
     d_out, delta, d_sink = fold_cotangents(out, lse, cotangents[0], cotangents[1], operands.sink)
     product = AttentionGradients(**operands.replace(sink=None).arrays(), d_out=d_out, lse=lse, delta=delta)
-    return gradients_of(operands, **_multiply(product, settings.scale, backend), sink=d_sink)
+    return gradients_of(operands, **_multiply(product, settings.scale, backend, deterministic), sink=d_sink)
 
 
 _attend.defvjp(forward_rule(_attend), _attend_backward)
@@ -108,17 +120,21 @@ def probabilities(product: Probabilities, scale: float, backend: Backend) -> jax
     return _multiply(vary_together(product), scale, backend)["indices"]
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def index_scores(product: IndexScores, backend: Backend) -> jax.Array:
-    return _index_scores(vary_together(product.replace(q=require_platform(backend, product.q))), backend)
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def index_scores(product: IndexScores, backend: Backend, deterministic: bool = False) -> jax.Array:
+    return _index_scores(
+        vary_together(product.replace(q=require_platform(backend, product.q))), backend, deterministic
+    )
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _index_scores(product: IndexScores, backend: Backend) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _index_scores(product: IndexScores, backend: Backend, deterministic: bool) -> jax.Array:
     return _multiply(product, 1.0, backend)["indices"]
 
 
-def _index_scores_backward(backend: Backend, product: IndexScores, d_scores: jax.Array) -> Any:
+def _index_scores_backward(
+    backend: Backend, deterministic: bool, product: IndexScores, d_scores: jax.Array
+) -> Any:
     # relu(q . k) is q . k where it is positive, so an unweighted query's gradient gives its weight's too.
     dtype, wide = product.q.dtype, accumulator_dtype(product.q)
     q, weights = product.q.astype(wide), sharded_like(product.weights[..., None], product.q).astype(wide)
@@ -129,7 +145,7 @@ def _index_scores_backward(backend: Backend, product: IndexScores, d_scores: jax
         weighted_q=(q * weights).astype(dtype),
         d_scores=d_scores,
     )
-    gradients = _multiply(inputs, 1.0, backend)
+    gradients = _multiply(inputs, 1.0, backend, deterministic)
     unweighted = sharded_like(gradients["q"], q).astype(wide)
     # A query without keys may hold NaN.
     d_weights, dq = (jnp.where(unweighted == 0, 0, unweighted * x) for x in (q, weights))
@@ -138,5 +154,5 @@ def _index_scores_backward(backend: Backend, product: IndexScores, d_scores: jax
 
 
 _index_scores.defvjp(
-    lambda product, backend: (_index_scores(product, backend), product), _index_scores_backward
+    lambda product, *static: (_index_scores(product, *static), product), _index_scores_backward
 )

@@ -71,7 +71,19 @@ _BODIES: dict[type, Callable[[_Block, Any], _Outcome]] = {
 }
 
 
-def multiply(operands: Product, scale: float) -> Results:
+def _add_in_order(sums: jax.Array, rows: jax.Array, added: jax.Array) -> jax.Array:
+    """A GPU adds to a repeated row in any order. So this sums each row's terms first, in a fixed tree."""
+    rows, order = jax.lax.sort_key_val(rows.ravel(), jnp.arange(rows.size))
+
+    def join(earlier: Any, later: Any) -> Any:
+        return later[0], later[1] + jnp.where((earlier[0] == later[0])[:, None], earlier[1], 0)
+
+    _, totals = jax.lax.associative_scan(join, (rows, added.reshape(len(rows), -1)[order]))
+    is_last = jnp.diff(rows, append=len(sums)) != 0
+    return sums.at[jnp.where(is_last, rows, len(sums))].add(totals, mode="drop")
+
+
+def multiply(operands: Product, scale: float, deterministic: bool) -> Results:
     q, rows = operands.q, operands.rows
 
     def step(sums: jax.Array, per_token: Product, is_new: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -80,7 +92,10 @@ def multiply(operands: Product, scale: float) -> Results:
         result, added = _BODIES[type(own)](block, own)
         if added is None:
             return sums, result
-        return sums.at[jnp.where(is_new[:, None], block.indices, len(rows))].add(added, mode="drop"), result
+        targets = jnp.where(is_new[:, None], block.indices, len(rows))
+        if deterministic:
+            return _add_in_order(sums, targets, added), result
+        return sums.at[targets].add(added, mode="drop"), result
 
     sums = jnp.zeros(rows.shape if operands.is_backward else (), accumulator_dtype(q, rows))
     most = BLOCK_ELEMENTS // (operands.indices.shape[1] * (rows.shape[1] + q.shape[1]))

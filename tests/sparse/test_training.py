@@ -8,9 +8,16 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 from support import oracle
-from support.decode_cases import normal
 from support.meshes import MESH_KINDS, make_mesh, place, run_and_list_collectives
-from support.training_cases import gradients, make_case
+from support.training_cases import (
+    assert_index_results,
+    expected_probabilities,
+    gradients,
+    index_case,
+    make_case,
+    probabilities,
+    scores_and_gradients,
+)
 
 import jax_mla
 
@@ -115,21 +122,6 @@ def test_portable_backward_holds_few_gathered_rows():
     assert compiled.memory_analysis().temp_size_in_bytes < 2**30  # All of them would take 9 GiB.
 
 
-def expected_probabilities(case):
-    result = np.zeros(case.indices[:, 0].shape)
-    for token, q in enumerate(oracle.f64(case.q)):
-        logits = q @ oracle.f64(case.kv[case.indices[token, 0, case.picks(token)], 0]).T * case.scale
-        weights = np.exp(logits - logits.max(axis=1, keepdims=True, initial=-np.inf))
-        result[token, case.picks(token)] = (weights / weights.sum(axis=1, keepdims=True)).sum(axis=0)
-    return result
-
-
-def probabilities(implementation, q, kv, indices, lengths):
-    options = {"sm_scale": q.shape[-1] ** -0.5, "topk_length": lengths, "implementation": implementation}
-    lse = jax_mla.flash_mla_sparse_fwd(q, kv, indices, **options)[2]
-    return jax_mla.sparse_attention_probs(q, kv, indices, lse, **options)
-
-
 @pytest.mark.memcheck
 @pytest.mark.parametrize("heads", [5, 130])
 def test_probabilities(implementation, heads):
@@ -143,43 +135,8 @@ def test_probabilities_carry_no_gradient():
     assert not jax.grad(lambda q: probabilities(None, q, *case.arrays()[1:4])[1, 3])(case.q).any()
 
 
-def index_case(heads, dim=128, dtype=jnp.bfloat16):
-    case = make_case(heads=heads, dims=(dim, dim), dtype=dtype)
-    case.indices = np.where(np.arange(150) < case.lengths[:, None, None], case.indices, -1)
-    d_scores = normal(np.random.default_rng(1), (6, 150), np.float32)
-    d_scores[~np.array([case.picks(token) for token in range(6)])] = np.nan
-    return case, (case.q, case.kv[:, 0], case.d_lse, case.indices, d_scores)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def scores_and_gradients(implementation, q, k, weights, indices, d_scores):
-    scores, pull_back = jax.vjp(
-        lambda *x: jax_mla.indexer_scores(*x, indices, implementation=implementation), q, k, weights
-    )
-    return scores, *pull_back(d_scores)
-
-
-def assert_index_results(results, case, d_scores):
-    q, k, weights = map(oracle.f64, (case.q, case.kv[:, 0], case.d_lse))
-    scores, (dq, dk, d_weights) = np.full(d_scores.shape, -np.inf), map(np.zeros_like, (q, k, weights))
-    for token in range(len(q)):
-        if (picks := case.picks(token)).any():
-            rows = case.indices[token, 0, picks]
-            products = q[token] @ k[rows].T
-            scores[token, picks] = weights[token] @ products.clip(0)
-            d_products = weights[token][:, None] * (products > 0) * d_scores[token, picks]
-            dq[token], d_weights[token] = d_products @ k[rows], products.clip(0) @ d_scores[token, picks]
-            np.add.at(dk, rows, d_products.T @ q[token])
-    np.testing.assert_allclose(results[0], scores, rtol=1e-5, atol=2e-3)
-    for result, exact in zip(results[1:], (dq, dk, d_weights), strict=True):
-        # Three roundings: of the scores' gradient, of an intermediate, and of the result.
-        assert np.linalg.norm(oracle.f64(result) - exact) < 0.6 * float(
-            jnp.finfo(case.q.dtype).eps
-        ) * np.linalg.norm(exact)
-
-
 @pytest.mark.memcheck
-@pytest.mark.parametrize("shape", [(64, 128), (3, 64, np.float16), (130, 128)], ids=str)
+@pytest.mark.parametrize("shape", [(64, 128), (32, 128), (3, 64, np.float16), (130, 128)], ids=str)
 def test_indexer_scores(implementation, shape):
     case, arrays = index_case(*shape)
     assert_index_results(scores_and_gradients(implementation, *arrays), case, arrays[-1])

@@ -85,8 +85,19 @@ def make_case(tokens=6, heads=4, topk=150, dims=(576, 512), rows=400, dtype=jnp.
     return case
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def gradients(implementation, q, kv, indices, lengths, d_out, d_lse, sink):
+def overlapping(case, pool):
+    """Each query takes different keys out of `pool`, and all inputs are finite."""
+    random = np.random.default_rng(pool)
+    keys = random.permutation(len(case.kv))[:pool]
+    distinct = np.stack([random.permutation(keys)[: case.indices.shape[2]] for _ in case.q])[:, None]
+    case.indices[...] = np.where((case.indices >= 0) & (case.indices < len(case.kv)), distinct, case.indices)
+    for array in (case.q, case.kv, case.d_out, case.d_lse):
+        array[np.isnan(array)] = random.standard_normal(np.isnan(array).sum())
+    return case
+
+
+@functools.partial(jax.jit, static_argnums=0, static_argnames="deterministic")
+def gradients(implementation, q, kv, indices, lengths, d_out, d_lse, sink, deterministic=False):
     def attend(q, kv, sink):
         out, _, lse = jax_mla.flash_mla_sparse_fwd(
             q,
@@ -96,8 +107,64 @@ def gradients(implementation, q, kv, indices, lengths, d_out, d_lse, sink):
             d_out.shape[-1],
             sink,
             lengths,
+            deterministic=deterministic,
             implementation=implementation,
         )
         return out, lse
 
     return jax.vjp(attend, q, kv, sink)[1]((d_out, d_lse))
+
+
+def expected_probabilities(case):
+    result = np.zeros(case.indices[:, 0].shape)
+    for token, q in enumerate(oracle.f64(case.q)):
+        logits = q @ oracle.f64(case.kv[case.indices[token, 0, case.picks(token)], 0]).T * case.scale
+        weights = np.exp(logits - logits.max(axis=1, keepdims=True, initial=-np.inf))
+        result[token, case.picks(token)] = (weights / weights.sum(axis=1, keepdims=True)).sum(axis=0)
+    return result
+
+
+def probabilities(implementation, q, kv, indices, lengths):
+    options = {"sm_scale": q.shape[-1] ** -0.5, "topk_length": lengths, "implementation": implementation}
+    lse = jax_mla.flash_mla_sparse_fwd(q, kv, indices, d_v=q.shape[-1] // 256 * 256, **options)[2]
+    return jax_mla.sparse_attention_probs(q, kv, indices, lse, **options)
+
+
+def index_case(heads, dim=128, dtype=jnp.bfloat16):
+    case = make_case(heads=heads, dims=(dim, dim), dtype=dtype)
+    case.indices = np.where(np.arange(150) < case.lengths[:, None, None], case.indices, -1)
+    d_scores = normal(np.random.default_rng(1), (6, 150), np.float32)
+    d_scores[~np.array([case.picks(token) for token in range(6)])] = np.nan
+    return case, (case.q, case.kv[:, 0], case.d_lse, case.indices, d_scores)
+
+
+@functools.partial(jax.jit, static_argnums=0, static_argnames="deterministic")
+def scores_and_gradients(implementation, q, k, weights, indices, d_scores, deterministic=False):
+    scores, pull_back = jax.vjp(
+        lambda *x: jax_mla.indexer_scores(
+            *x, indices, deterministic=deterministic, implementation=implementation
+        ),
+        q,
+        k,
+        weights,
+    )
+    return scores, *pull_back(d_scores)
+
+
+def assert_index_results(results, case, d_scores):
+    q, k, weights = map(oracle.f64, (case.q, case.kv[:, 0], case.d_lse))
+    scores, (dq, dk, d_weights) = np.full(d_scores.shape, -np.inf), map(np.zeros_like, (q, k, weights))
+    for token in range(len(q)):
+        if (picks := case.picks(token)).any():
+            rows = case.indices[token, 0, picks]
+            products = q[token] @ k[rows].T
+            scores[token, picks] = weights[token] @ products.clip(0)
+            d_products = weights[token][:, None] * (products > 0) * d_scores[token, picks]
+            dq[token], d_weights[token] = d_products @ k[rows], products.clip(0) @ d_scores[token, picks]
+            np.add.at(dk, rows, d_products.T @ q[token])
+    np.testing.assert_allclose(results[0], scores, rtol=1e-5, atol=2e-3)
+    for result, exact in zip(results[1:], (dq, dk, d_weights), strict=True):
+        # Three roundings: of the scores' gradient, of an intermediate, and of the result.
+        assert np.linalg.norm(oracle.f64(result) - exact) < 0.6 * float(
+            jnp.finfo(case.q.dtype).eps
+        ) * np.linalg.norm(exact)
