@@ -113,7 +113,7 @@ class Indexer:
                 return timing.jax_chain(call, layers[: subject.calls], where, implementation=how)
 
         def plain(_: Subject) -> Chain:
-            return _in_order(timing.jax_chain(self.plain_indexer, layers[:2], where, implementation="xla"))
+            return _in_order(timing.jax_chain(self.plain_indexer, layers[:2], where))
 
         # A query that takes all its keys needs no scores.
         pairs = self.batch * sum(range(max(self.kv_len - self.q_len, self.topk) + 1, self.kv_len + 1))

@@ -7,24 +7,46 @@
 
 namespace jax_mla::indexer {
 
-// The tiles in one split of the keys: enough to pay for loading the queries, and few enough for blocks to end
-// together.
-inline int split_tiles_for(int tiles, int token_groups) {
-  return std::clamp<int64_t>(int64_t{tiles} * token_groups / (32 * multiprocessor_count()), 8, 128);
+// The tokens times heads that a block holds: those of a request, if they fit. Other GPUs have less shared
+// memory, and widened keys take registers.
+constexpr int most_columns(bool hopper, bool widens) { return !hopper ? 128 : widens ? 192 : 256; }
+
+inline int columns_for(int request_tokens, int heads, int most) {
+  if (request_tokens <= 64 / heads) return 64;
+  return request_tokens <= 128 / heads || (most == 192 && request_tokens > most / heads) ? 128 : most;
 }
 
-// The tokens times heads that a block holds, where tokens share their keys. Other GPUs have less shared
-// memory.
-constexpr int shared_key_columns(bool hopper) { return hopper ? 256 : 128; }
+struct BlockShape {
+  int stages, per_multiprocessor;
+};
 
-constexpr int kMaxThreads = 1024, kMaxCluster = 8;
+constexpr BlockShape block_shape(bool hopper, int columns, bool has_fp8_keys) {
+  if (columns == 64) return {4, has_fp8_keys ? 4 : hopper ? 3 : 2};
+  return {has_fp8_keys ? 4 : 3, hopper && has_fp8_keys && columns == 128 ? 3 : 2};
+}
+
+// What loading a group's queries costs, in tiles.
+constexpr int kStartTiles = 4;
+
+// With fewer tiles than this, a block would spend its time on the queries.
+constexpr int kLeastShare = 4;
+
+// One wave of blocks divides the work evenly. Long calls take more, in case another kernel holds
+// multiprocessors.
+inline int score_blocks(int64_t most_tiles, BlockShape shape) {
+  const int wave = shape.per_multiprocessor * multiprocessor_count();
+  const int waves = std::clamp<int64_t>(most_tiles / (512 * wave), 1, 4);
+  return std::min<int64_t>(waves * wave, ceil_div<int64_t>(most_tiles, kLeastShare));
+}
+
+constexpr int kMinThreads = 128, kMaxThreads = 1024, kMaxCluster = 8;
 
 // The blocks that share a row. Their slices are short enough for the second pass to find them in the L2, and
 // for few rows to fill the device.
 inline int top_k_blocks(const TopKParams& params) {
   const int room = multiprocessor_count();
   int blocks = 1;
-  while (params.hopper && blocks < kMaxCluster && params.width / blocks > 8192 &&
+  while (params.hopper && blocks < kMaxCluster && params.width / blocks > 4096 &&
          (params.width / blocks > 65536 || 2 * blocks * int64_t{params.rows} <= room)) {
     blocks *= 2;
   }
@@ -35,7 +57,13 @@ inline int top_k_blocks(const TopKParams& params) {
 inline int top_k_threads(const TopKParams& params, int blocks) {
   const int room = multiprocessor_count();
   if (params.rows * blocks <= room && params.width / blocks > 16384) return kMaxThreads;
-  return params.rows <= room || params.width > 8192 ? kMaxThreads / 2 : kMaxThreads / 8;
+  return params.rows <= room || params.width > 8192 ? kMaxThreads / 2 : kMinThreads;
+}
+
+// Short slices have a kernel of their own, whose threads take one run of scores at a time and not four. It
+// has less code to get through, and fewer registers.
+inline bool holds_one_run(const TopKParams& params, int blocks, int threads) {
+  return params.width / blocks <= 8 * threads;
 }
 
 }  // namespace jax_mla::indexer

@@ -17,6 +17,14 @@ struct TopKParams {
   const int* starts;  // [rows], or null
   const int* ends;    // Likewise.
   int* indices;       // [rows, k]: ascending, then -1
+
+  // Whether the kernel before it is the indexer's, which writes nothing but the scores.
+  bool follows_scores;
+  float* chosen_scores;  // Like the indices, with -inf for -1; or null.
+  int* slots;            // Like the indices, or null. The rest is for them, and as in ScoreParams.
+  const int* sources;
+  const int* table;
+  int table_width, page_size = 1;
 };
 
 constexpr int kDim = 128, kTileKeys = 64, kMaxHeads = 64;
@@ -24,17 +32,18 @@ constexpr int kDim = 128, kTileKeys = 64, kMaxHeads = 64;
 struct ScoreParams {
   ElementType element;  // Of q. With e4m3, so are the keys.
   int tokens, heads;
-  bool shares_keys;      // Whether neighbouring tokens mostly belong to the same request.
+  int request_tokens;    // A guess at how many neighbouring tokens belong to one request.
   const void* q;         // [tokens, heads, kDim]
   const float* weights;  // [tokens, heads]
   // Each token scores the first ends[token] keys from sources[token]: a row of the table, or a packed key.
   const int* sources;
   const int* ends;
+  int unscored_keys;  // A token with no more keys than this is skipped.
 
   Cache keys;           // 16-bit or kIndexFp8 pages; or packed keys as pages of one, 16-bit or kFp8.
   const float* scales;  // One for each packed kFp8 key, or null.
   const int* table;     // [requests, table_width], or null for packed keys
-  int table_width;
+  int requests, table_width;
 
   float* scores;  // [tokens, width]. Those past a token's end hold anything.
   int width;      // A multiple of kTileKeys.

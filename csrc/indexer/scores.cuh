@@ -1,234 +1,177 @@
 // The indexer's scores: for each token and key, the sum over heads of weight * relu(q . k).
 //
-// A block is one warpgroup, which takes a few tokens and one split of the keys. Keys go down a tile, and
-// tokens' heads across, so that a thread sums over heads in its own registers. The blocks of a multiprocessor
-// take turns on the tensor cores by themselves.
+// A block is one warpgroup, and takes a few tokens at a time. Keys go down a tile, and tokens' heads across,
+// so that a thread sums over heads in its own registers. The blocks of a multiprocessor share the tensor
+// cores without any schedule.
+//
+// FP8 keys under 16-bit queries are widened to fp16 in registers. Each warp then reads only the keys that it
+// copied, so warps need not meet between tiles.
 #pragma once
 
 #include "cache/codec.cuh"
 #include "common/copy.cuh"
 #include "common/launch.cuh"
 #include "common/wgmma.cuh"
-#include "indexer/heuristics.h"
+#include "indexer/keys.cuh"
+#include "indexer/queries.cuh"
+#include "indexer/shares.cuh"
 
 namespace jax_mla::indexer {
 
 struct Problem : ScoreParams {
-  PagedCache cache;
-  int splits, split_keys;
+  KeyLayout layout;
+  Shares shares;
 };
 
 template <bool kHopper, class Query, class Key, int kHeads, int kTokens>
 struct Scorer {
   static constexpr int kColumns = kHeads * kTokens;
   static constexpr bool kIsFp8 = std::is_same_v<Key, E4m3>, kWidens = !std::is_same_v<Query, Key>;
-  static constexpr int kQuerySlabs = sizeof(Query), kKeySlabs = sizeof(Key);
-  static constexpr int kStages = std::is_same_v<Query, E4m3> || kColumns == 64 ? 4 : 3;
-  static constexpr int kKeySlabBytes = kTileKeys * kSlabBytes;
+  static constexpr int kQuerySlabs = sizeof(Query), kKeySlabs = sizeof(Key), kSteps = 4 * kQuerySlabs;
+  static constexpr BlockShape kShape = block_shape(kHopper, kColumns, kIsFp8);
+  static constexpr int kStages = kShape.stages;
 
   using Products = float[kColumns / 2];
+  using Weights = float[kColumns / 4];
 
   struct Shared {
     alignas(kAtomBytes) uint8_t queries[kQuerySlabs][kColumns * kSlabBytes];
-    // With FP8 keys, the stages are followed by any room to widen a tile, and by the scales.
-    uint8_t keys[(kStages * kKeySlabs + 2 * kWidens) * kKeySlabBytes +
-                 kIsFp8 * kStages * kTileKeys * sizeof(float)];
-
-    __device__ uint8_t* stage(int index) { return keys + index * kKeySlabs * kKeySlabBytes; }
-    __device__ uint8_t* widened() { return stage(kStages); }
-    __device__ float* scales(int index) {
-      return reinterpret_cast<float*>(stage(kStages + 2 * kWidens)) + index * kTileKeys;
-    }
+    uint8_t keys[kStages][kKeySlabs * kKeySlabBytes];
+    float weights[kColumns];
+    [[no_unique_address]] std::conditional_t<kIsFp8, float[kStages][kTileKeys], NoShared> scales;
   };
 
   const Problem& problem;
   Shared& shared;
   const int first_token, first_key;
   const int warp = warp_index(), lane = lane_index();
-  float weights[kColumns / 4];
+  const QueryLoader<Query, kHeads, kTokens> queries{problem, shared.queries, shared.weights};
 
-  __device__ void run() {
+  __device__ void run(int end_key) const {
     // Lane t holds what belongs to token t.
-    const bool has_token = lane < kTokens && first_token + lane < problem.tokens;
-    const int source = has_token ? __ldg(problem.sources + first_token + lane) : 0;
-    const int end =
-        has_token ? min(__ldg(problem.ends + first_token + lane), first_key + problem.split_keys) : 0;
-    uint32_t left = __ballot_sync(kAllLanes, end > first_key);
-    if (left) load_queries();
-    while (left) {
-      const int own_source = __shfl_sync(kAllLanes, source, __ffs(left) - 1);
-      const uint32_t tokens = left & __ballot_sync(kAllLanes, source == own_source);
-      score(own_source, __reduce_max_sync(kAllLanes, tokens >> lane & 1 ? end : 0), tokens);
-      left &= ~tokens;
+    const int token = first_token + lane % kTokens;
+    const int end = min(keys_to_score(problem, token), end_key);
+    const int source = __ldg(problem.sources + min(token, problem.tokens - 1));
+    if constexpr (kTokens == 1) {
+      if (end > first_key) score(source, end, 1, true);
+    } else {
+      uint32_t left = __ballot_sync(kAllLanes, lane < problem.shares.group_tokens && end > first_key);
+#pragma unroll 1
+      for (bool is_first = true; left; is_first = false) {
+        const int own_source = __shfl_sync(kAllLanes, source, __ffs(left) - 1);
+        const uint32_t tokens = left & __ballot_sync(kAllLanes, source == own_source);
+        score(own_source, __reduce_max_sync(kAllLanes, tokens >> lane & 1 ? end : 0), tokens, is_first);
+        left &= ~tokens;
+      }
     }
   }
 
  private:
-  __device__ void load_queries() {
-#pragma unroll 4
-    for (int column = threadIdx.x / kSlabVectors; column < kColumns;
-         column += kWarpgroupThreads / kSlabVectors) {
-      const int token = first_token + column / kHeads, head = column % kHeads, vector = lane % kSlabVectors;
-      const uint8_t* source = static_cast<const uint8_t*>(problem.q) +
-                              (int64_t{token} * problem.heads + head) * (kQuerySlabs * kSlabBytes);
-#pragma unroll
-      for (int slab = 0; slab < kQuerySlabs; ++slab) {
-        copy_vector_async(shared_address(shared.queries[slab]) + swizzled_offset(column, vector),
-                          source + slab * kSlabBytes + vector * kVectorBytes,
-                          token < problem.tokens && head < problem.heads);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kColumns / 4; ++i) {
-      const int column = i / 2 * 8 + i % 2, token = first_token + column / kHeads,
-                head = column % kHeads + lane_column();
-      weights[i] = token < problem.tokens && head < problem.heads
-                       ? __ldg(problem.weights + token * problem.heads + head)
-                       : 0.f;
-    }
+  __device__ float* scales(int stage) const {
+    if constexpr (kIsFp8) return shared.scales[stage] + 16 * warp;
+    return nullptr;
   }
 
   // Scores one source's keys up to `end`, for the `tokens` whose bit is set.
-  __device__ void score(int source, int end, uint32_t tokens) {
-    const int tiles = ceil_div(end - first_key, kTileKeys);
-    // A warp copies 16 keys of each tile, and a lane finds one of them. The next page is always on its way.
-    int key = first_key + 16 * warp + lane % 16, page, offset;
-    const auto look_up = [&] {
-      page = source + key;
-      offset = 0;
-      if (problem.table != nullptr) {
-        const auto [column, remainder] = problem.cache.by_page_size.divide(key);
-        offset = remainder;
-        if (key < end) page = __ldg(problem.table + int64_t{source} * problem.table_width + column);
-      }
-    };
+  __device__ void score(int source, int end, uint32_t tokens, bool needs_queries) const {
+    const int first = warp_uniform(first_key);
+    end = warp_uniform(end);
+    KeyReader<Key> reader(problem, problem.layout, source, first + 16 * warp, end);
+    if (needs_queries) queries.load(first_token);
     const auto fetch = [&](int stage) {
-      copy_keys(stage, page, offset, key < end && static_cast<unsigned>(page) < problem.cache.pages);
-      commit_copy_group();
-      key += kTileKeys;
-      look_up();
+      reader.fetch(shared_address(shared.keys[stage]) + 16 * warp * kSlabBytes, scales(stage));
     };
-    look_up();
 #pragma unroll 1
-    for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage);
+    for (int stage = 0; stage < kStages - 1; ++stage)
+      (first + stage * kTileKeys < end) ? fetch(stage) : commit_copy_group();
+    wait_for_copy_groups<kStages - 1>();
+    if constexpr (kWidens) {
+      if (needs_queries) queries.match_widened_keys();
+    }
+    if constexpr (kHopper) fence_async_proxy();
+    __syncthreads();
+    Weights weights;
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) weights[i] = shared.weights[i / 2 * 8 + i % 2 + lane_column()];
 
 #pragma unroll 1
-    for (int tile = 0, stage = 0, spare = kStages - 1; tile < tiles;
-         ++tile, spare = stage, stage = (stage + 1) % kStages) {
+    for (int key = first, stage = 0, spare = kStages - 1; key < end;
+         key += kTileKeys, spare = stage, stage = stage + 1 < kStages ? stage + 1 : 0) {
       wait_for_copy_groups<kStages - 2>();
-      if constexpr (kWidens) widen(stage);
-      if constexpr (kHopper) fence_async_proxy();
-      __syncthreads();
+      if constexpr (kHopper && !kWidens) {
+        fence_async_proxy();
+        __syncthreads();
+      } else {
+        __syncwarp();
+      }
       Products products;
-      start_products(products, shared_address(kWidens ? shared.widened() : shared.stage(stage)));
+      start_products(products, shared_address(shared.keys[stage]));
       fetch(spare);
-      const int row = 16 * warp + lane % 2 * 8 + lane_row();
-      const float scale = kIsFp8 && has_scales() ? shared.scales(stage)[row] : 1.f;
+      const int row = lane % 2 * 8 + lane_row();
+      const float scale = kIsFp8 && problem.layout.scales != nullptr ? scales(stage)[row] : 1.f;
       if constexpr (kHopper) wgmma_wait(products);
-      store_scores(products, scale, first_key + tile * kTileKeys + row, tokens);
+      store_scores(products, weights, scale, key + 16 * warp + row, tokens);
     }
     wait_for_copy_groups<0>();
     __syncthreads();
   }
 
+  // The warp's keys as the left operands of two steps, from `step` on.
+  __device__ void load_keys(Fragment* left, SharedAddress keys, int step) const {
+    if constexpr (kWidens) {
+      const Fragment codes = load_matrices(keys + fragment_offset(16 * warp, step / 2));
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        left[i / 4].word[i % 4] = e4m3_to_fp16(codes.word[i / 4 * 2 + i % 2], i / 2 % 2);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        left[i] = load_matrices(keys + step / 4 * kKeySlabBytes + fragment_offset(16 * warp, step % 4 + i));
+    }
+  }
+
   __device__ void start_products(Products& products, SharedAddress keys) const {
-    const SharedAddress queries = shared_address(shared.queries);
-    if constexpr (kHopper) {
-      const auto left = summed_over_columns(keys), right = summed_over_columns(queries);
+    const SharedAddress heads = shared_address(shared.queries);
+    if constexpr (kHopper && kWidens) {
+      Fragment left[kSteps];
+#pragma unroll
+      for (int step = 0; step < kSteps; step += 2) load_keys(left + step, keys, step);
+      const auto right = summed_over_columns(heads);
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int step = 0; step < 4 * kQuerySlabs; ++step)
+      for (int step = 0; step < kSteps; ++step)
+        wgmma<Query>(products, left[step], right + step_offset(step, kColumns), step > 0);
+      wgmma_commit();
+    } else if constexpr (kHopper) {
+      const auto left = summed_over_columns(keys), right = summed_over_columns(heads);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
         wgmma<Query>(products, left + step_offset(step, kTileKeys), right + step_offset(step, kColumns),
                      step > 0);
       wgmma_commit();
     } else {
 #pragma unroll
       for (float& product : products) product = 0.f;
+      Fragment left[2];
 #pragma unroll
-      for (int step = 0; step < 4 * kQuerySlabs; ++step) {
-        const Fragment left =
-            load_matrices(keys + step / 4 * kKeySlabBytes + fragment_offset(16 * warp, step % 4));
+      for (int step = 0; step < kSteps; ++step) {
+        if (step % 2 == 0) load_keys(left, keys, step);
 #pragma unroll
         for (int column = 0; column < kColumns; column += 16) {
-          const Fragment right = load_matrices(queries + (step / 4 * kColumns + column) * kSlabBytes +
+          const Fragment right = load_matrices(heads + (step / 4 * kColumns + column) * kSlabBytes +
                                                right_fragment_offset(step % 4));
-          warp_mma<Query>(products + column / 2, left, right.word);
-          warp_mma<Query>(products + column / 2 + 4, left, right.word + 2);
+          warp_mma<Query>(products + column / 2, left[step % 2], right.word);
+          warp_mma<Query>(products + column / 2 + 4, left[step % 2], right.word + 2);
         }
-      }
-    }
-  }
-
-  __device__ bool has_scales() const { return problem.table != nullptr || problem.scales != nullptr; }
-
-  __device__ void copy_keys(int stage, int page, int offset, bool valid) const {
-    const PagedCache& cache = problem.cache;
-    const int slot = valid ? page * cache.page_size + offset : 0;
-    const bool has_trailer = kIsFp8 && problem.table != nullptr;
-    const uint8_t* own =
-        has_trailer ? cache.body<Format::kIndexFp8>(slot, 0) : cache.body<Format::k16Bit>(slot, 0);
-    const uint32_t present = __ballot_sync(kAllLanes, valid);
-    if (kIsFp8 && has_scales() && lane < 16) {
-      copy_value_async(shared.scales(stage)[16 * warp + lane],
-                       has_trailer ? reinterpret_cast<const float*>(cache.scales<Format::kIndexFp8>(slot))
-                                   : problem.scales + slot,
-                       valid);
-    }
-    const auto for_vectors = [&](auto copy) {
-#pragma unroll
-      for (int pass = 0; pass < 4; ++pass) {
-        const int row = 4 * pass + lane / kSlabVectors, vector = lane % kSlabVectors;
-        const auto* source =
-            reinterpret_cast<const uint8_t*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), row));
-#pragma unroll
-        for (int slab = 0; slab < kKeySlabs; ++slab) {
-          copy(shared_address(shared.stage(stage)) + slab * kKeySlabBytes +
-                   swizzled_offset(16 * warp + row, vector),
-               source + slab * kSlabBytes + vector * kVectorBytes, present >> row & 1);
-        }
-      }
-    };
-    if (has_trailer && cache.page_size % 4 != 0) [[unlikely]] {
-      // Such pages are only 4-byte aligned.
-      for_vectors([](SharedAddress target, const uint8_t* source, bool valid) {
-#pragma unroll
-        for (int byte = 0; byte < kVectorBytes; byte += 4)
-          copy_bytes_async<4>(target + byte, source + byte, valid);
-      });
-    } else {
-      for_vectors([](SharedAddress target, const uint8_t* source, bool valid) {
-        copy_vector_async(target, source, valid);
-      });
-    }
-  }
-
-  // Each thread widens the vectors that it copied.
-  __device__ void widen(int stage) const {
-    __syncthreads();  // The last tile's products are done.
-#pragma unroll
-    for (int pass = 0; pass < 4; ++pass) {
-      const int row = 16 * warp + 4 * pass + lane / kSlabVectors, vector = lane % kSlabVectors;
-      const Fragment codes =
-          *reinterpret_cast<const Fragment*>(shared.stage(stage) + swizzled_offset(row, vector));
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        Fragment values;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          values.word[i] = e4m3_to_fp16(codes.word[2 * half + i / 2], i % 2);
-          if constexpr (std::is_same_v<Query, Bf16>)
-            values.word[i] = pack<Bf16>(unpack<Fp16>(values.word[i]).x, unpack<Fp16>(values.word[i]).y);
-        }
-        store_shared(shared_address(shared.widened()) + vector / 4 * kKeySlabBytes +
-                         swizzled_offset(row, vector % 4 * 2 + half),
-                     values.word);
       }
     }
   }
 
   // The four lanes of a row swap their sums so that each ends with whole ones: of one half, and every other
   // token.
-  __device__ void store_scores(const Products& products, float scale, int key, uint32_t tokens) const {
+  __device__ void store_scores(const Products& products, const Weights& weights, float scale, int key,
+                               uint32_t tokens) const {
     const auto swap_and_add = [&](float low, float high, int bit) {
       return select(lane & bit, high, low) + __shfl_xor_sync(kAllLanes, select(lane & bit, low, high), bit);
     };
@@ -251,45 +194,62 @@ struct Scorer {
   }
 };
 
-template <bool kHopper, class Query, class Key, int kHeads, int kTokens>
-__global__ void __launch_bounds__(kWarpgroupThreads, kHeads* kTokens == 64 ? 4 : 2)
+template <bool kHopper, class Query, class Key, int kHeads, int kTokens,
+          class Block = Scorer<kHopper, Query, Key, kHeads, kTokens>>
+__global__ void __launch_bounds__(kWarpgroupThreads, Block::kShape.per_multiprocessor)
     score_kernel(const __grid_constant__ Problem problem) {
-  using Block = Scorer<kHopper, Query, Key, kHeads, kTokens>;
-  const int groups = gridDim.x / problem.splits;
-  Block{problem, dynamic_shared<typename Block::Shared>(), int(blockIdx.x % groups) * kTokens,
-        int(blockIdx.x / groups) * problem.split_keys}
-      .run();
+  auto& shared = dynamic_shared<typename Block::Shared>();
+  if constexpr (kHopper) cudaTriggerProgrammaticLaunchCompletion();
+  // The table and the queries come from memory while the shares are worked out.
+  const auto prefetch = [](const void* data, int64_t bytes) {
+    const int64_t byte = int64_t{blockIdx.x + gridDim.x * threadIdx.x} * kSlabBytes;
+    if (data != nullptr && byte < bytes) prefetch_line(static_cast<const uint8_t*>(data) + byte);
+  };
+  prefetch(problem.table, sizeof(int) * problem.requests * problem.table_width);
+  prefetch(problem.q, sizeof(Query) * kDim * problem.tokens * problem.heads);
+  prefetch(problem.weights, sizeof(float) * problem.tokens * problem.heads);
+  for_own_share<kTokens>(problem, problem.shares, [&](int first_token, int first_key, int end_key) {
+    Block{problem, shared, first_token, first_key}.run(end_key);
+  });
 }
 
 template <bool kHopper, class Query, class Key, int kHeads, int kTokens>
 void launch_shape(const ScoreParams& params, Stream stream) {
-  const int groups = ceil_div(params.tokens, kTokens), tiles = params.width / kTileKeys;
-  const int split_tiles = split_tiles_for(tiles, groups);
-  const Problem problem = {params, PagedCache(params.keys), ceil_div(tiles, split_tiles),
-                           split_tiles * kTileKeys};
-  launch<typename Scorer<kHopper, Query, Key, kHeads, kTokens>::Shared>(
-      score_kernel<kHopper, Query, Key, kHeads, kTokens>,
-      {groups * problem.splits, kWarpgroupThreads, stream}, ordinary(), problem);
+  using Block = Scorer<kHopper, Query, Key, kHeads, kTokens>;
+  const int group_tokens = std::min(kTokens, params.request_tokens),
+            groups = ceil_div(params.tokens, group_tokens);
+  const int blocks = score_blocks(int64_t{groups} * (params.width / kTileKeys + kStartTiles), Block::kShape);
+  const Problem problem = {
+      params, KeyLayout(params, params.request_tokens <= kTokens), {group_tokens, groups, Divisor(blocks)}};
+  launch<typename Block::Shared>(score_kernel<kHopper, Query, Key, kHeads, kTokens>,
+                                 {blocks, kWarpgroupThreads, stream}, ordinary(), problem);
+}
+
+template <bool kHopper, class Query, class Key, int kHeads>
+void launch_heads(const ScoreParams& params, Stream stream) {
+  constexpr int kMost = most_columns(kHopper, !std::is_same_v<Query, Key>);
+  const int columns = columns_for(params.request_tokens, kHeads, kMost);
+  if (columns == 64) return launch_shape<kHopper, Query, Key, kHeads, 64 / kHeads>(params, stream);
+  if (columns == 128) return launch_shape<kHopper, Query, Key, kHeads, 128 / kHeads>(params, stream);
+  launch_shape<kHopper, Query, Key, kHeads, kMost / kHeads>(params, stream);
 }
 
 template <bool kHopper, class Query, class Key>
 void launch_types(const ScoreParams& params, Stream stream) {
-  constexpr int kColumns = shared_key_columns(kHopper);
-  if (!params.shares_keys) return launch_shape<kHopper, Query, Key, kMaxHeads, 1>(params, stream);
-  if (params.heads <= 32) return launch_shape<kHopper, Query, Key, 32, kColumns / 32>(params, stream);
-  launch_shape<kHopper, Query, Key, kMaxHeads, kColumns / kMaxHeads>(params, stream);
+  if (params.heads <= 32 && params.request_tokens > 1)
+    return launch_heads<kHopper, Query, Key, 32>(params, stream);
+  launch_heads<kHopper, Query, Key, kMaxHeads>(params, stream);
 }
 
 template <bool kHopper>
 void launch_scores(const ScoreParams& params, Stream stream) {
-  const auto launch_for = [&]<class Query>(Query) {
-    (params.keys.format == Format::k16Bit ? launch_types<kHopper, Query, Query>
-                                          : launch_types<kHopper, Query, E4m3>)(params, stream);
-  };
-  if (params.element == ElementType::kBf16) return launch_for(Bf16{});
-  if (params.element == ElementType::kFp16) return launch_for(Fp16{});
-  if constexpr (kHopper) return launch_for(E4m3{});
-  throw std::invalid_argument("only Hopper's kernels take FP8 queries");
+  if (params.element == ElementType::kE4m3) {
+    if constexpr (kHopper) return launch_types<kHopper, E4m3, E4m3>(params, stream);
+    throw std::invalid_argument("only Hopper's kernels take FP8 queries");
+  }
+  if (params.keys.format != Format::k16Bit) return launch_types<kHopper, Fp16, E4m3>(params, stream);
+  (params.element == ElementType::kBf16 ? launch_types<kHopper, Bf16, Bf16>
+                                        : launch_types<kHopper, Fp16, Fp16>)(params, stream);
 }
 
 }  // namespace jax_mla::indexer

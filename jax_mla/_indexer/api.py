@@ -79,6 +79,7 @@ def lightning_indexer(
     causal: bool = True,
     ends: ArrayLike | None = None,
     return_slots: bool = False,
+    return_scores: bool = False,
     implementation: Implementation | None = None,
 ) -> Any:
     """For each query, the `topk` keys with the largest `sum_h weights[h] * relu(q[h] . k)`.
@@ -98,8 +99,10 @@ def lightning_indexer(
       causal: Each query chooses among the keys up to its own position. The last query has the last key's.
       ends: One integer for each query, in `q`'s leading axes. Only keys before that position count. It
         narrows what `causal` and the lengths allow.
-      return_slots: Whether to return `(positions, slots)`. A slot is a key's row in the cache, as
-        `logical_to_slots` gives it, or in the packed keys. It is `-1` where the position is.
+      return_slots: Adds a result: each key's row in the cache, as `logical_to_slots` gives it, or in the
+        packed keys. It is `-1` where the position is.
+      return_scores: Adds a last result: each key's f32 score, which has no gradient. It is `-inf` where the
+        position is `-1`.
       implementation: `"cuda"`, `"xla"`, or None for the kernels where they can run.
 
     Returns:
@@ -132,11 +135,12 @@ def lightning_indexer(
         kv_format,
         shares_keys=math.prod(leading[:-1]) > batch,
         returns_slots=checks.static_flag("return_slots", return_slots),
+        returns_scores=checks.static_flag("return_scores", return_scores),
     )
     backend = choose_backend(implementation, lambda: cuda.why_no_indexer(queries, keys.cache, keys.capacity))
     causal = checks.static_flag("causal", causal)
     chosen = _index(queries, head_weights, boundaries, given_ends, keys, settings, causal, backend)
-    return chosen if settings.returns_slots else chosen[0]
+    return chosen if len(chosen) > 1 else chosen[0]
 
 
 def _count(name: str, value: int) -> int:

@@ -1,7 +1,7 @@
 """The operands and static settings of the top-k and the indexer."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ from jax_mla._cache.call import CACHE_AXES, expect_few_enough_slots
 from jax_mla._cache.formats import Format
 from jax_mla._core import checks
 from jax_mla._core.operands import Operands, operand
+
+Part = TypeVar("Part")
 
 
 class TopKOperands(Operands):
@@ -31,7 +33,10 @@ class IndexerSettings(NamedTuple):
     """Whether there are more queries than requests."""
     returns_slots: bool = False
     returns_scores: bool = False
-    """Whether the chosen keys' scores are needed too, to choose among several shards' choices."""
+
+    def asked_for(self, positions: Part, slots: Part, scores: Part) -> tuple[Part, ...]:
+        """Those of the three that are results, in their order."""
+        return positions, *[slots] * self.returns_slots, *[scores] * self.returns_scores
 
 
 class IndexerOperands(Operands):

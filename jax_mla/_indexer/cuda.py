@@ -7,6 +7,7 @@ import numpy as np
 from jax_mla._core.checks import E4M3
 from jax_mla._core.extension import KERNEL_DTYPES, takes_hopper
 from jax_mla._core.ffi import call_kernel
+from jax_mla._core.operands import Results
 from jax_mla._indexer.call import IndexerSettings, ScoreOperands, TopKOperands
 
 MAX_ROW_SCORES, MAX_ROW_SCORES_SM80 = 2**22, 2**18
@@ -43,14 +44,30 @@ def top_k(operands: TopKOperands, k: int) -> jax.Array:
     return call_kernel("jax_mla_top_k", arrays, {"indices": indices}, {"hopper": takes_hopper()})["indices"]
 
 
+def choose(operands: ScoreOperands, settings: IndexerSettings, width: int) -> Results:
+    indices, floats = (
+        jax.ShapeDtypeStruct((len(operands.q), settings.topk), t) for t in (jnp.int32, jnp.float32)
+    )
+    wanted = dict(settings.asked_for(("indices", indices), ("slots", indices), ("chosen_scores", floats)))
+    results = _call_indexer(operands, settings, width, wanted)
+    return tuple(results[name] for name in wanted)
+
+
 def scores(operands: ScoreOperands, settings: IndexerSettings, width: int) -> jax.Array:
+    return _call_indexer(operands, settings, width, {})["scores"]
+
+
+def _call_indexer(
+    operands: ScoreOperands, settings: IndexerSettings, width: int, wanted: dict[str, jax.ShapeDtypeStruct]
+) -> dict[str, jax.Array]:
     if operands.q.dtype == E4M3 and not settings.kv_format.is_quantised:
         operands = operands.replace(q=operands.q.astype(operands.keys.dtype))
     elif operands.q.dtype == E4M3 and not takes_hopper():
         operands = operands.replace(q=operands.q.astype(jnp.bfloat16))
+    all_scores = jax.ShapeDtypeStruct((len(operands.q), width + -width % TILE_KEYS), jnp.float32)
     return call_kernel(
         "jax_mla_index_scores",
         operands.arrays(),
-        {"scores": jax.ShapeDtypeStruct((len(operands.q), width + -width % TILE_KEYS), jnp.float32)},
+        wanted | {"scores": all_scores},
         {"format": settings.kv_format.name, "shares_keys": settings.shares_keys, "hopper": takes_hopper()},
-    )["scores"]
+    )

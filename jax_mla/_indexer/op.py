@@ -55,22 +55,21 @@ def top_k(operands: TopKOperands, k: int, backend: Backend) -> jax.Array:
 
 
 def _choose_keys(operands: ScoreOperands, settings: IndexerSettings, backend: Backend) -> Results:
-    """Returns the best positions, and their scores if the settings ask."""
-    # Taken before vmap lays packed keys end to end.
-    width, k = operands.capacity, settings.topk
+    # Taken before vmap lays the members' keys end to end.
+    width, pool_slots = operands.capacity, math.prod(operands.keys.shape[:2])
 
     def choose(module: Any, operands: ScoreOperands) -> Results:
-        shape, table = (len(operands.q), k), operands.table
+        shape, table = (len(operands.q), settings.topk), operands.table
         if 0 in (*shape, width, len(operands.keys)) or (table is not None and len(table) == 0):
-            return jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, jnp.float32)
+            nothing = jnp.full(shape, -1, jnp.int32)
+            return settings.asked_for(nothing, nothing, jnp.full(shape, -jnp.inf, jnp.float32))
 
         def of_block(per_token: dict[str, jax.Array]) -> Results:
             own = operands.replace(**per_token)
-            scores = vary_like(module.scores(own, settings, width), own.q)
-            positions = vary_like(module.top_k(TopKOperands(scores=scores, ends=own.ends), k), own.q)
-            if not settings.returns_scores:
-                return positions, scores[:, :0]
-            return positions, jnp.take_along_axis(scores, positions, axis=1, mode="clip")
+            results = [vary_like(result, own.q) for result in module.choose(own, settings, width)]
+            if settings.returns_slots and math.prod(own.keys.shape[:2]) > pool_slots:
+                results[1] = jnp.where(results[1] < 0, -1, results[1] % pool_slots)
+            return tuple(results)
 
         # A block's copy of its queries counts too.
         per_row = width + math.prod(operands.q.shape[1:]) // 4
@@ -81,7 +80,7 @@ def _choose_keys(operands: ScoreOperands, settings: IndexerSettings, backend: Ba
 
     is_packed = operands.table is None
     pools = {"keys": "sources", "scales": "sources"} if is_packed else {"keys": "table", "table": "sources"}
-    axes = Axes.of(operands, ["batch topk"] * 2, BATCH, pools=pools)
+    axes = Axes.of(operands, settings.asked_for(*["batch topk"] * 3), BATCH, pools=pools)
     return _run(choose, axes, operands, backend)
 
 
@@ -91,11 +90,13 @@ def _choose_across_pages(
     settings: IndexerSettings,
     backend: Backend,
     mesh_axes: tuple[str, ...],
-) -> jax.Array:
+) -> Results:
     """Each device chooses among the keys that it holds, and all choose among those."""
     pages, sources = OwnPages.of(PageShard.along(mesh_axes), table, operands.keys), operands.sources
     own = operands.replace(table=pages.table, ends=pages.keys_before(sources, operands.ends))
-    positions, scores = _choose_keys(own, settings._replace(returns_scores=True), backend)
+    positions, scores = _choose_keys(
+        own, settings._replace(returns_slots=False, returns_scores=True), backend
+    )
     positions = jnp.where(positions < 0, INT32_MAX, pages.position_of(sources[:, None], positions))
 
     def from_all(part: jax.Array) -> jax.Array:
@@ -104,11 +105,12 @@ def _choose_across_pages(
     positions, scores = jax.lax.sort_key_val(from_all(positions), from_all(scores))
     candidates = TopKOperands(scores=scores, ends=(positions != INT32_MAX).sum(axis=1, dtype=jnp.int32))
     chosen = _top_k(candidates, settings.topk, backend)
-    return jnp.where(chosen < 0, -1, jnp.take_along_axis(positions, chosen, axis=1, mode="clip"))
+    positions = xla.pick(positions, chosen, -1)
+    return settings.asked_for(positions, xla.slots(operands, positions), xla.pick(scores, chosen, -jnp.inf))
 
 
 def choose_keys(operands: IndexerOperands, settings: IndexerSettings, backend: Backend) -> Results:
-    """Returns the positions, and their slots if the settings ask."""
+    """Returns the positions, and then their slots and their scores if the settings ask."""
 
     def on_shard(operands: IndexerOperands, mesh_axes: MeshAxes) -> Results:
         (rows, q_len), table, sources = operands.ends.shape, operands.table, operands.sources
@@ -119,15 +121,14 @@ def choose_keys(operands: IndexerOperands, settings: IndexerSettings, backend: B
         }
         flat = ScoreOperands(**operands.arrays() | per_token | {"sources": jnp.repeat(sources, q_len)})
         if "pages" in mesh_axes and table is not None and table.size:
-            positions = _choose_across_pages(flat, table, settings, backend, mesh_axes["pages"])
+            chosen = _choose_across_pages(flat, table, settings, backend, mesh_axes["pages"])
         else:
-            positions, _ = _choose_keys(flat, settings, backend)
-        chosen = (positions, xla.slots(flat, positions)) if settings.returns_slots else (positions,)
+            chosen = _choose_keys(flat, settings, backend)
         return tuple(part.reshape(rows, q_len, settings.topk) for part in chosen)
 
     axes = Axes.of(
         operands,
-        ["batch q_len topk"] * (1 + settings.returns_slots),
+        settings.asked_for(*["batch q_len topk"] * 3),
         "batch q_len" if operands.table is None else "batch q_len pages",
         {"requests": BATCH} if operands.sources is None else {},
         stationary=frozenset({"pages"}),

@@ -8,6 +8,7 @@ from jax_mla._cache.xla import read_stored
 from jax_mla._core.blocks import BLOCK_ELEMENTS, map_blocks
 from jax_mla._core.checks import E4M3
 from jax_mla._core.mesh import vary_like
+from jax_mla._core.operands import Results
 from jax_mla._core.softmax import product
 from jax_mla._indexer.call import IndexerSettings, ScoreOperands, TopKOperands
 
@@ -39,6 +40,16 @@ def slots(operands: ScoreOperands, positions: jax.Array) -> jax.Array:
     if operands.table is None:
         return jnp.where(positions < 0, NO_SLOT, sources + positions)
     return look_up_slots(sources, positions, operands.table, operands.keys.shape[1])
+
+
+def choose(operands: ScoreOperands, settings: IndexerSettings, width: int) -> Results:
+    all_scores = scores(operands, settings, width)
+    positions = top_k(TopKOperands(scores=all_scores, ends=operands.ends), settings.topk)
+    return settings.asked_for(positions, slots(operands, positions), pick(all_scores, positions, -jnp.inf))
+
+
+def pick(rows: jax.Array, indices: jax.Array, padding: float) -> jax.Array:
+    return jnp.where(indices < 0, padding, jnp.take_along_axis(rows, indices, axis=1, mode="clip"))
 
 
 def scores(operands: ScoreOperands, settings: IndexerSettings, width: int) -> jax.Array:

@@ -30,12 +30,24 @@ import jax_mla
         (2, 40, BF16, BF16, 1),
         (1, 64, np.float16, np.float16, 64),
         (9, 2, E4M3, BF16, 16),
+        (3, 64, BF16, "index_fp8", 64),
     ],
     ids=str,
 )
 def test_paged(implementation, q_len, heads, dtype, kv_format, page_size):
     case = integer_case(q_len=q_len, heads=heads, dtype=dtype)
     np.testing.assert_array_equal(case.run(implementation, case.paged(kv_format, page_size)), case.expected())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kv_format"),
+    [(E4M3, "index_fp8"), (BF16, "index_fp8"), (BF16, BF16), (np.float16, np.float16)],
+    ids=str,
+)
+def test_every_shape_of_block(gpu, dtype, kv_format):
+    for heads, q_len in [(64, 1), (64, 2), (64, 3), (32, 2), (32, 3), (32, 6)]:
+        case = integer_case([700, 30, 200], q_len=q_len, heads=heads, dtype=dtype)
+        np.testing.assert_array_equal(case.run("cuda", case.paged(kv_format)), case.expected())
 
 
 @pytest.mark.memcheck
@@ -62,6 +74,24 @@ def test_slots(implementation, form):
     q, weights = map(np.concatenate, (case.q, case.weights))
     ragged = index(implementation, q, weights, keys, cu_seqlens_q=3 * np.arange(5), return_slots=True)
     np.testing.assert_array_equal(ragged, expected.reshape(2, -1, TOPK))
+
+
+@pytest.mark.parametrize("lengths", [[700, 0, 30], [0, 0]], ids=str)
+def test_chosen_scores(implementation, lengths):
+    case = integer_case(lengths, q_len=3, heads=32)
+    positions, scores = case.run(implementation, case.paged("index_fp8"), return_scores=True)
+    np.testing.assert_array_equal(positions, case.expected())
+    np.testing.assert_array_equal(scores, case.scores_at(positions))
+
+
+def test_queries_of_any_size_on_fp8_keys(implementation):
+    """The kernel multiplies in fp16, whose range is far smaller than bf16's."""
+    case = integer_case()
+    sizes = 2.0 ** np.linspace(-90, 90, 64, dtype=int)[None, None]
+    scaled = Case(
+        (case.q * sizes[..., None]).astype(BF16), (case.weights / sizes).astype(np.float32), case.keys
+    )
+    np.testing.assert_array_equal(scaled.run(implementation, case.paged("index_fp8")), case.expected())
 
 
 def test_without_a_causal_mask(implementation):
@@ -185,10 +215,15 @@ def test_cache_sharded_over_its_pages_is_not_gathered(kind):
     case, mesh = integer_case(q_len=2, heads=1), make_mesh(kind)
     keys = case.paged("index_fp8")
     arrays = place(mesh, (case.q, keys["k"]), (P("data"), P("model")))
-    step = jax.jit(lambda q, k: index(None, q, case.weights, keys | {"k": k}, return_slots=True))
+    step = jax.jit(
+        lambda q, k: index(None, q, case.weights, keys | {"k": k}, return_slots=True, return_scores=True)
+    )
     compiled = step.lower(*arrays).compile()
-    np.testing.assert_array_equal(compiled(*arrays), [case.expected(), slots_in(keys, case.expected())])
-    assert largest_transfer(compiled) <= 4 * case.expected().size
+    expected = case.expected()
+    np.testing.assert_array_equal(
+        compiled(*arrays), [expected, slots_in(keys, expected), case.scores_at(expected)]
+    )
+    assert largest_transfer(compiled) <= 4 * expected.size
 
 
 def long_prefill(implementation, tokens):

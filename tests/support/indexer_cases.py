@@ -20,12 +20,21 @@ class Case:
     keys: list
     """For each request."""
 
+    def scores(self, request):
+        products = oracle.f64(self.q[request]) @ self.keys[request].T
+        return (self.weights[request, ..., None] * products.clip(0)).sum(axis=1)
+
+    def scores_at(self, positions):
+        padded = (
+            np.pad(self.scores(i), [(0, 0), (0, 1)], constant_values=-np.inf) for i in range(len(self.keys))
+        )
+        return [np.take_along_axis(x, np.asarray(own), 1) for x, own in zip(padded, positions, strict=True)]
+
     def expected(self, causal=True, counts=None, ends=None):
         result = np.full((*self.q.shape[:2], TOPK), -1)
         for request, keys in enumerate(self.keys):
             count = self.q.shape[1] if counts is None else counts[request]
-            products = oracle.f64(self.q[request, :count]) @ keys.T
-            scores = (self.weights[request, :count, :, None] * products.clip(0)).sum(axis=1)
+            scores = self.scores(request)[:count]
             own_ends = len(keys) - causal * np.arange(count)[::-1]
             own_ends = own_ends if ends is None else np.minimum(own_ends, ends[request].clip(0))
             result[request, :count] = oracle.top_k(scores, TOPK, ends=own_ends)

@@ -1,0 +1,80 @@
+// Gives each block an equal share of all the tiles that need scores, whatever the tokens' lengths (stream-K).
+#pragma once
+
+#include "common/copy.cuh"
+#include "common/divisor.h"
+#include "indexer/heuristics.h"
+
+namespace jax_mla::indexer {
+
+// How many keys a token must score. One that takes them all needs no scores.
+__device__ inline int keys_to_score(const ScoreParams& params, int token) {
+  const int end = token < params.tokens ? __ldg(params.ends + token) : 0;
+  return end > params.unscored_keys ? end : 0;
+}
+
+// How the work is divided. A *group* is the neighbouring tokens that a block takes together.
+struct Shares {
+  int group_tokens, groups;
+  Divisor by_blocks;
+};
+
+// A group's work, counted in tiles. It goes over the keys once for each source.
+template <int kTokens>
+struct GroupWork {
+  int passes = 1, tiles = 0;
+
+  __device__ GroupWork(const ScoreParams& params, const Shares& shares, int group) {
+    int end = 0;
+#pragma unroll
+    for (int i = 0, previous = 0; i < kTokens; ++i) {
+      const int token = group * shares.group_tokens + i;
+      const int own_end = i == 0 || i < shares.group_tokens ? keys_to_score(params, token) : 0;
+      const int source = __ldg(params.sources + min(token, params.tokens - 1));
+      passes += i > 0 && source != previous && own_end > 0;
+      previous = source;
+      end = max(end, own_end);
+    }
+    tiles = ceil_div<unsigned>(end, kTileKeys);
+  }
+
+  __device__ int cost() const { return kStartTiles + passes * tiles; }
+  __device__ int first_key_after(int cost) const { return max(cost - kStartTiles, 0) / passes * kTileKeys; }
+};
+
+// Calls body(first_token, first_key, end_key) for each group that the block has a part of. Every warp works
+// that out for itself, with a lane for each of 32 groups at a time.
+template <int kTokens, class Body>
+__device__ inline void for_own_share(const ScoreParams& params, const Shares& shares, Body body) {
+  using Work = GroupWork<kTokens>;
+  const int groups = shares.groups, lane = lane_index();
+  const auto cost_of = [&](int group) { return group < groups ? Work(params, shares, group).cost() : 0; };
+  prefetch_to_l1(params.sources + min(lane * kTokens, params.tokens - 1));
+  int cost = cost_of(lane), total = cost;
+#pragma unroll 4
+  for (int group = kWarpThreads + lane; group < groups; group += kWarpThreads) total += cost_of(group);
+  total = __reduce_add_sync(kAllLanes, total);
+  int left = max(shares.by_blocks.divide(total + shares.by_blocks.value - 1).quotient, kLeastShare);
+  int done = blockIdx.x * left, group = 0;
+  if (done >= total) return;
+
+#pragma unroll 1
+  for (int sum; done >= (sum = __reduce_add_sync(kAllLanes, cost)); cost = cost_of(group + lane)) {
+    done -= sum;
+    group += kWarpThreads;
+  }
+  if (groups > 1) {
+    const bool is_earlier = warp_inclusive_sum(cost) <= done;
+    group += __popc(__ballot_sync(kAllLanes, is_earlier));
+    done -= __reduce_add_sync(kAllLanes, is_earlier ? cost : 0);
+  }
+#pragma unroll 1
+  for (; left > 0 && group < groups; ++group, done = 0) {
+    const Work work(params, shares, group);
+    const int part = min(left, work.cost() - done);
+    left -= part;
+    body(group * shares.group_tokens, work.first_key_after(done), work.first_key_after(done + part));
+  }
+}
+
+}  // namespace jax_mla::indexer
