@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(jax_mla LANGUAGES CXX)
 
 option(JAX_MLA_ONE_SHAPE "Build only DeepSeek V3's dims, without fp16, for short tuning rounds" OFF)
-set(JAX_MLA_OPERATIONS cache decode indexer prefill sparse CACHE STRING "The folders of csrc to build")
+set(JAX_MLA_OPERATIONS cache decode fused indexer prefill sparse CACHE STRING "The folders of csrc to build")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 
@@ -54,7 +54,7 @@ endmacro()
 
 # Every GPU from Ampere on runs these: as machine code for 8.x, and as PTX that the driver compiles on others.
 compile_for(sm80 80 "/sm80/[^/]*$")
-compile_for(every_gpu "80;90-real" "csrc/(cache/rows|decode/schedule/list_units|indexer/top_k|prefill/bitmask).cu$")
+compile_for(every_gpu "80;90-real" "csrc/(cache/rows|fused/.*|decode/schedule/list_units|indexer/top_k|prefill/bitmask).cu$")
 target_sources(_kernels PRIVATE ${sources})
 
 foreach(target ${targets})

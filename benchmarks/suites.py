@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from benchmarks import cache, decode, indexer, prefill, serving, sparse, steady, sweep, training
+from benchmarks import cache, decode, indexer, layer_decode, prefill, serving, sparse, steady, sweep, training
 from benchmarks.case import Case, describe
 
 # What docs/performance.md shows. The most important come first, in case a run is cut short.
@@ -18,6 +18,7 @@ DOCUMENTED: dict[str, Sequence[Case]] = {
     "sparse-training": training.SPARSE,
     "sparse-shared": sparse.SHARED,
     "sparse-training-shared": training.SHARED,
+    "layer-decode": layer_decode.MAIN,
     "top-k": indexer.TOP_K,
     "indexer": indexer.INDEXER,
     "steady-load": steady.MAIN,
@@ -34,7 +35,7 @@ DOCUMENTED: dict[str, Sequence[Case]] = {
     "cache-sm80": cache.SM80,
     "cache": cache.MAIN,
 }
-SUITES = DOCUMENTED | sweep.SUITES
+SUITES = DOCUMENTED | sweep.SUITES | {"sweep-layer-decode": layer_decode.SWEEP}
 
 SELECTION_HELP = (
     "SUITE, or SUITE:FIELD=VALUE,... for its cases with those fields. The suites are " + ", ".join(SUITES)

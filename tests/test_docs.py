@@ -33,5 +33,7 @@ def test_the_api_page_has_every_signature():
 
     page = (ROOT / "docs/api.md").read_text().split("## `jax_mla.nnx`")[0]
     listed = re.sub(r"\n +", " ", "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))).splitlines()
-    functions = {getattr(jax_mla, name) for name in jax_mla.__all__ if name != "__version__"}
+    functions = {
+        getattr(jax_mla, name) for name in jax_mla.__all__ if name.islower() and name != "__version__"
+    }
     assert sorted(listed) == sorted(function.__name__ + plain(function) for function in functions)

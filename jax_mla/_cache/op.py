@@ -14,7 +14,7 @@ from jax_mla._cache.slots import INVALID_SLOT, NO_SLOT, look_up_slots
 from jax_mla._core.axes import Axes
 from jax_mla._core.backend import with_kernel_where_possible
 from jax_mla._core.layout import MeshAxes
-from jax_mla._core.mesh import replicated, vary_together
+from jax_mla._core.mesh import replicated, sharded_like, vary_together
 from jax_mla._core.operands import Operands, OperandsT
 from jax_mla._core.ragged import RaggedTokens, of_requests
 from jax_mla._core.sharding import distribute
@@ -74,7 +74,8 @@ def write_rows(operands: WriteOperands, kv_format: Format) -> jax.Array:
         return operands.cache
     if _is_left_to_xla(operands.cache, kv_format):
         return on_shard(operands, {})[0]
-    return distribute(on_shard, _axes(operands, CACHE_AXES), ("write", kv_format))(operands)[0]
+    (cache,) = distribute(on_shard, _axes(operands, CACHE_AXES), ("write", kv_format))(operands)
+    return sharded_like(cache, operands.cache)  # Its type keeps mesh axes of size 1 too.
 
 
 def _read_rows(operands: ReadOperands, kv_format: Format) -> jax.Array:
@@ -133,4 +134,5 @@ def copy_rows(operands: CopyOperands, kv_format: Format) -> jax.Array:
     has_source = (sources >= 0) & (sources < pages * page_size)
     operands = operands.replace(target_slots=jnp.where(has_source, operands.target_slots, NO_SLOT))
     axes = Axes.of(operands, [CACHE_AXES], "pages kv_heads", stationary=_PAGES | {"kv_heads"})
-    return distribute(on_shard, axes, ("copy", kv_format))(vary_together(operands))[0]
+    (cache,) = distribute(on_shard, axes, ("copy", kv_format))(vary_together(operands))
+    return sharded_like(cache, operands.cache)

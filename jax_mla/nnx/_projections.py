@@ -103,10 +103,14 @@ class Projections(nnx.Module):
         for_indexer = self.indexer(x, q, *places) if self.indexer else None
         return Latents(q, kv, self._rotate(k_rope, places)), for_indexer
 
+    def scaled(self, q_latent: jax.Array, places: Places) -> jax.Array:
+        if not (scaling := self.config.query_scaling):
+            return q_latent
+        gain = scaling.at(places.positions)[..., None]
+        return (q_latent.astype(gain.dtype) * gain).astype(self.dtype)
+
     def queries(self, q_latent: jax.Array, places: Places) -> tuple[jax.Array, jax.Array]:
-        if scaling := self.config.query_scaling:
-            gain = scaling.at(places.positions)[..., None]
-            q_latent = (q_latent.astype(gain.dtype) * gain).astype(self.dtype)
+        q_latent = self.scaled(q_latent, places)
         return self.q_nope(q_latent), self._rotate(self.q_rope(q_latent), places)
 
     def keys_and_values(

@@ -8,7 +8,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_mla
 from jax_mla.nnx._cache import LayerCache
-from jax_mla.nnx._indexer import IndexerInputs
+from jax_mla.nnx._new_tokens import NewTokens, Queries
+from jax_mla.nnx._products import for_fused_steps
 from jax_mla.nnx._projections import WEIGHT_AXES, Places, Projections
 from jax_mla.nnx._requests import Requests
 from jax_mla.nnx._sharding import Layout, jit_on_mesh
@@ -30,19 +31,15 @@ class Step(NamedTuple):
         return self.x.shape[:-1]
 
 
-class _Appended(NamedTuple):
-    cache: LayerCache
-    q_latent: jax.Array
-    for_indexer: IndexerInputs | None
-    places: Places
-    cache_positions: jax.Array
-
-
-def _on_mesh(layer: Projections, step: Step, layout: Layout) -> tuple[Projections, Step]:
+def _on_mesh(
+    layer: Projections, cache: LayerCache, step: Step, layout: Layout
+) -> tuple[Projections, LayerCache, Step]:
     """Ragged requests do not divide where their tokens do, so their integers stay whole."""
     integers = layout.spec("batch") if step.requests.boundaries is None else P()
     specs = Step(layout.spec("batch"), integers, integers, integers, P(), integers, P())  # type: ignore[arg-type]
-    return layout.reshard(layer, layout.weight_specs(layer, WEIGHT_AXES)), layout.reshard(step, specs)
+    # A cache that was made under no mesh joins this one.
+    cache = layout.reshard(cache, jax.tree.map(lambda pages: jax.typeof(pages).sharding.spec, cache))
+    return layout.reshard(layer, layout.weight_specs(layer, WEIGHT_AXES)), cache, layout.reshard(step, specs)
 
 
 def _rope_positions(step: Step, cache_positions: jax.Array) -> jax.Array:
@@ -56,38 +53,38 @@ def _rope_positions(step: Step, cache_positions: jax.Array) -> jax.Array:
     return cache_positions - skipped.sum(axis=-1, dtype=jnp.int32)
 
 
-def _append(layer: Projections, cache: LayerCache, step: Step, layout: Layout) -> _Appended:
-    requests, page_size = step.requests, cache.rows.shape[1]
-    # A cache that was made under no mesh joins this one.
-    cache = layout.reshard(cache, jax.tree.map(lambda pages: jax.typeof(pages).sharding.spec, cache))
+def _new_tokens(layer: Projections, step: Step, page_size: int) -> NewTokens:
+    requests = step.requests
     cache_positions = requests.positions(step.tokens, page_size)
     positions = _rope_positions(step, cache_positions)
     last = requests.for_tokens(requests.largest(positions), step.tokens) if layer.config.long_rope else None
-    places = Places(positions, last)
-    latents, for_indexer = layer.compress(step.x, places)
-    slots = requests.slots(cache_positions, page_size).ravel()
-
-    def write(pages: Any, values: jax.Array, rope: jax.Array | None = None, **options: Any) -> jax.Array:
-        rows, rope = jax.tree.map(lambda part: jax.lax.collapse(part, 0, -1), (values, rope))
-        return jax_mla.concat_and_cache_mla(rows, rope, pages, slots, **options)
-
-    rows = write(cache.rows, latents.kv, latents.k_rope, kv_format=cache.kv_format, scale=step.kv_scale)
-    index_keys = write(cache.index_keys, for_indexer.k) if for_indexer else None
-    return _Appended(type(cache)(rows, index_keys), latents.q, for_indexer, places, cache_positions)
+    x, places, slots = jax.tree.map(
+        lambda array: jax.lax.collapse(array, 0, len(step.tokens)),
+        (step.x, Places(positions, last), requests.slots(cache_positions, page_size)),
+    )
+    return NewTokens(x, places, slots, step.kv_scale)
 
 
-def _chosen_keys(layer: Projections, step: Step, new: _Appended) -> jax.Array:
+def _chosen_keys(
+    layer: Projections, step: Step, cache: LayerCache, queries: Queries
+) -> tuple[jax.Array, jax.Array]:
+    """Their positions, and their slots."""
+    requests, page_size = step.requests, cache.rows.shape[1]
     if step.indices is not None:
-        return jnp.where(step.indices <= new.cache_positions[..., None], step.indices, -1)
-    assert layer.config.indexer and new.for_indexer and new.cache.index_keys is not None
+        own = requests.positions(step.tokens, page_size)
+        chosen = jnp.where(step.indices <= own[..., None], step.indices, -1)
+        return chosen, requests.slots(chosen, page_size)
+    assert layer.config.indexer and queries.for_indexer and cache.index_keys is not None
+    q, weights = queries.for_indexer
     return jax_mla.lightning_indexer(
-        new.for_indexer.q,
-        new.cache.index_keys,
-        new.for_indexer.weights,
+        q,
+        cache.index_keys,
+        weights,
         layer.config.indexer.topk,
-        block_table=step.requests.table,
-        cache_seqlens=step.requests.lengths,
-        cu_seqlens_q=step.requests.boundaries,
+        block_table=requests.table,
+        cache_seqlens=requests.lengths,
+        cu_seqlens_q=requests.boundaries,
+        return_slots=True,
         implementation=layer.implementation,
     )
 
@@ -98,14 +95,16 @@ def decode(
 ) -> tuple[jax.Array, LayerCache, jax.Array | None]:
     """Returns the output, the cache, and the keys that a sparse layer chose."""
     layout = Layout.for_serving(given.x, layer.k_up.kernel[...])
-    layer, step = _on_mesh(layer, given, layout)
-    new, requests, chosen = _append(layer, cache, step, layout), step.requests, None
+    layer, cache, step = _on_mesh(layer, cache, given, layout)
+    new, requests, chosen = _new_tokens(layer, step, cache.rows.shape[1]), step.requests, None
+    cache, queries = new.for_decode(layer, cache, step.indices is None, layout)
+    queries = jax.tree.map(lambda x: x.reshape(*step.tokens, *x.shape[1:]), queries)
     if layer.config.indexer:
-        chosen = _chosen_keys(layer, step, new)
+        chosen, slots = _chosen_keys(layer, step, cache, queries)
         # Indices cannot say that a request is wrong, but a negative count of them gives NaN.
         counts = jnp.where(requests.are_wrong(cache.rows), -1, chosen.shape[-1])
         keys: Any = {
-            "indices": requests.slots(chosen, cache.rows.shape[1]),
+            "indices": slots,
             "topk_length": counts
             if requests.boundaries is None
             else requests.for_tokens(counts, step.tokens),
@@ -118,8 +117,8 @@ def decode(
             "shared_prefix_len": step.shared_prefix_len,
         }
     out, _ = jax_mla.flash_mla_with_kvcache(
-        layer.absorbed_queries(new.q_latent, new.places),
-        new.cache.rows,
+        queries.absorbed,
+        cache.rows,
         requests.table,
         requests.lengths,
         layer.config.kv_rank,
@@ -132,7 +131,8 @@ def decode(
         implementation=layer.implementation,
         **keys,
     )
-    return layer.joined(layer.values_of(out), given.x, layout), new.cache, chosen
+    values = jax_mla.expand_values(out, layer.v_up.kernel[...], implementation=for_fused_steps(layer))
+    return layer.joined(values, given.x, layout), cache, chosen
 
 
 @jit_on_mesh
@@ -143,8 +143,9 @@ def prefill(
     # Every query may see every key, so only dividing the heads also divides the expanded keys.
     if config.heads % layout.shards(layout.heads + layout.batch) == 0:
         layout = layout._replace(batch=(), heads=layout.heads + layout.batch)
-    layer, step = _on_mesh(layer, given, layout)
-    new, requests = _append(layer, cache, step, layout), step.requests
+    layer, cache, step = _on_mesh(layer, cache, given, layout)
+    new, requests = _new_tokens(layer, step, cache.rows.shape[1]), step.requests
+    cache, q_latent, _ = new.compress(layer, cache)
     assert requests.boundaries is not None
 
     starts, keys = None, requests.lengths
@@ -156,7 +157,7 @@ def prefill(
     has_tokens = requests.largest(jnp.zeros(step.tokens, jnp.int32)) == 0
     key_boundaries = jnp.pad(jnp.where(has_tokens & ~is_wrong, keys, 0).cumsum(), (1, 0))
     rows = jax_mla.gather_cache(
-        new.cache.rows,
+        cache.rows,
         requests.table,
         key_boundaries,
         max_keys,
@@ -165,7 +166,7 @@ def prefill(
         scale=step.kv_scale,
     )
     out, _ = jax_mla.flash_attn_varlen_func(
-        layer.queries(new.q_latent, new.places),
+        layer.queries(q_latent, new.places),
         *layer.keys_and_values(*jnp.split(rows.astype(layer.dtype), [config.kv_rank], axis=-1)),
         requests.boundaries,
         key_boundaries,
@@ -176,4 +177,4 @@ def prefill(
         implementation=layer.implementation,
     )
     y = layer.joined(out, given.x, layout)
-    return jnp.where(requests.for_tokens(is_wrong, step.tokens, False)[:, None], jnp.nan, y), new.cache
+    return jnp.where(requests.for_tokens(is_wrong, step.tokens, False)[:, None], jnp.nan, y), cache

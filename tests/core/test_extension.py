@@ -8,6 +8,7 @@ from jax_mla._cache.formats import FORMATS, PackedFormat
 from jax_mla._core import checks, extension, masks
 from jax_mla._decode import cuda as decode
 from jax_mla._decode import prefix
+from jax_mla._fused import cuda as fused
 from jax_mla._indexer import cuda as indexer
 from jax_mla._prefill import cuda as prefill
 from jax_mla._prefill import visibility
@@ -18,6 +19,11 @@ def test_limits(built_extension):
     assert extension.kernels().limits == {
         "slab_columns": extension.SLAB_COLUMNS,
         "run_columns": cache.RUN_COLUMNS,
+        "most_projections": fused.MOST_PROJECTIONS,
+        "widest_row": fused.WIDEST_ROW,
+        "widest_absorbed": fused.WIDEST_ABSORBED,
+        "largest_rank": fused.LARGEST_RANK,
+        "members_at_once": fused.MEMBERS_AT_ONCE,
         "unbounded": masks.UNBOUNDED,
         "max_keys": checks.MAX_KEYS,
         "listed_narrow_rows": prefix.LISTED_NARROW_ROWS,

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+import jax_mla
+from jax_mla.nnx._products import norm_of
 from jax_mla.nnx._v4.config import DeepseekV4Config
 from jax_mla.nnx._v4.key_lists import window_of
 
@@ -56,19 +58,15 @@ class Compressor(nnx.Module):
         """The tokens' values and gates side by side, f32 `[tokens, series, 2 * dim]`."""
         return jnp.concatenate([self.values(x), self.gates(x)], axis=-1)
 
-    def members(self, projected: jax.Array, rows: jax.Array) -> jax.Array:
-        """`[groups, span, 2 * dim]`: for each member, the series that counts, from its row of `projected`."""
-        series = jnp.arange(self.config.span)[None] // self.config.compress_ratio
-        return projected.at[rows, series].get(mode="clip", wrap_negative_indices=False)
-
-    def pool(self, members: jax.Array, groups: Groups, positions: jax.Array) -> jax.Array:
-        """The entries `[groups, dim]`, each rotated to the position of its own group's first token."""
-        present = groups.places[..., None] >= 0
-        values, gates = jnp.split(jnp.where(present, members, 0), 2, axis=-1)
-        bias = jnp.concatenate(jnp.split(self.position_bias[...].astype(gates.dtype), self.series, axis=1))
-        weights = jax.nn.softmax(jnp.where(present, gates + bias[None], jnp.finfo(gates.dtype).min), axis=1)
-        entries = self.norm((weights * values).sum(axis=1))
-        return self.config.rotate(entries, positions).astype(self.values.dtype)
+    def entries(self, projected: jax.Array, members: jax.Array, positions: jax.Array) -> jax_mla.Projection:
+        """Pools the rows `members [groups, span]`, and rotates each entry to its group's first position."""
+        bias = self.position_bias[...].reshape(-1, self.series, self.dim)
+        return jax_mla.Projection(
+            jax_mla.Pooled(projected, members, bias),
+            norm_of(self.norm),
+            jax_mla.Rotation(*self.config.rope.cos_sin(positions)),
+            dtype=self.values.dtype,
+        )
 
 
 class Indexer(nnx.Module):

@@ -194,6 +194,8 @@ class DeepseekV4Attention(nnx.Module):
     def reduce_groups(self, out: jax.Array, positions: jax.Array) -> jax.Array:
         """From attention's `out [tokens, heads, head_dim]`, to the input of `output`."""
         # The values are rotated too. Turning back by the query's position leaves only distances.
+        return self.by_group(self.config.rotate(out, -positions))
+
+    def by_group(self, unrotated: jax.Array) -> jax.Array:
         kernel = self.output_down.kernel[...].astype(self.dtype)
-        grouped = self.config.rotate(out, -positions).reshape(len(out), -1, len(kernel))
-        return jnp.einsum("tgi,igr->tgr", grouped, kernel)
+        return jnp.einsum("tgi,igr->tgr", unrotated.reshape(len(unrotated), -1, len(kernel)), kernel)

@@ -140,8 +140,11 @@ def _entries(
             [jax.lax.dynamic_slice_in_dim(tails, shards.rank * sent, before), projected]
         )
     first_tokens = shards.rank * own + groups.tokens[:, -config.compress_ratio]
-    members = compressor.members(projected, before + groups.tokens)
-    entries = compressor.pool(members, groups, positions.at[first_tokens].get(mode="clip"))
+    members = jnp.where(groups.places < 0, -1, before + groups.tokens)
+    (entries,) = jax_mla.finish_projections(
+        compressor.entries(projected, members, positions.at[first_tokens].get(mode="clip")),
+        implementation="xla",
+    )
     if not shards.axes:
         return entries
     counts = jnp.diff(entries_before[::own])

@@ -1,0 +1,1 @@
+"""The steps between a layer's products and its attention, in one kernel."""
