@@ -43,7 +43,7 @@ class CacheOperation:
 
         contenders: Contenders = {OURS: ours}
         if self.sm80:
-            contenders[XLA] = lambda subject: ours(Subject(subject.library, "xla", calls=16))
+            contenders[XLA] = lambda subject: ours(Subject(subject.library, "xla", calls=32))
         return Workload(self.tokens * (2 * dim + row_bytes), 0, contenders)
 
     def _values(self, subject: Subject, dim: int) -> list[Any]:
@@ -72,6 +72,7 @@ class CacheOperation:
         return timing.jax_chain(call, caches, table, jnp.arange(33) * (self.tokens // 32))
 
     def write(self, subject: Subject, dim: int) -> Chain:
+        # With an argument for each call, passing them would take longer than the writes.
         writes = timing.to_jax(
             [
                 (
@@ -79,26 +80,31 @@ class CacheOperation:
                     timing.normal(self.tokens, 64),
                     torch.randperm(_PAGES * _PAGE_SIZE, device="cuda")[: self.tokens].int(),
                 )
-                for _ in range(subject.calls or 64)
+                for _ in range(4)
             ],
         )
+        calls = subject.calls or 128
 
-        def chain(cache: Any, writes: Any) -> Any:
-            for latent, rope, slots in writes:
+        def chain(cache: Any, writes: Any, calls: int = calls) -> Any:
+            for call in range(calls):
+                # As between layers, no work can be shared or done ahead.
+                cache, (latent, rope, slots) = jax.lax.optimization_barrier(
+                    (cache, writes[call % len(writes)])
+                )
                 cache = subject.library.concat_and_cache_mla(
                     latent, rope, cache, slots, kv_format=self.kv_format
                 )
             return cache
 
         state = [jax_mla.init_kv_cache(_PAGES, _PAGE_SIZE, kv_format=self.kv_format)]
-        first = jax.jit(lambda *x: chain(*x).view(jnp.uint8))(state[0], writes[:1])
+        first = jax.jit(lambda cache, writes: chain(cache, writes, 1).view(jnp.uint8))(state[0], writes)
         compiled = jax.jit(chain, donate_argnums=0).lower(state[0], writes).compile()
 
         def launch() -> Any:
             state[0] = compiled(state[0], writes)
             return state[0]
 
-        return Chain(launch, jax.block_until_ready, len(writes), [timing.to_torch(first)])
+        return Chain(launch, jax.block_until_ready, calls, [timing.to_torch(first)])
 
 
 def cases(*formats: str) -> list[CacheOperation]:
