@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(jax_mla LANGUAGES CXX)
 
 option(JAX_MLA_ONE_SHAPE "Build only DeepSeek V3's dims, without fp16, for short tuning rounds" OFF)
-set(JAX_MLA_OPERATIONS cache decode fused indexer prefill sparse CACHE STRING "The folders of csrc to build")
+set(JAX_MLA_OPERATIONS cache decode fused indexer loss prefill sparse CACHE STRING "The folders of csrc to build")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 

@@ -2,7 +2,19 @@
 
 from collections.abc import Sequence
 
-from benchmarks import cache, decode, indexer, layer_decode, prefill, serving, sparse, steady, sweep, training
+from benchmarks import (
+    cache,
+    decode,
+    indexer,
+    layer_decode,
+    layer_training,
+    prefill,
+    serving,
+    sparse,
+    steady,
+    sweep,
+    training,
+)
 from benchmarks.case import Case, describe
 
 # What docs/performance.md shows. The most important come first, in case a run is cut short.
@@ -19,6 +31,7 @@ DOCUMENTED: dict[str, Sequence[Case]] = {
     "sparse-shared": sparse.SHARED,
     "sparse-training-shared": training.SHARED,
     "layer-decode": layer_decode.MAIN,
+    "layer-training": layer_training.MAIN,
     "top-k": indexer.TOP_K,
     "indexer": indexer.INDEXER,
     "steady-load": steady.MAIN,

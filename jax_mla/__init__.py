@@ -16,6 +16,7 @@ from jax_mla._decode.plan import get_mla_decoding_metadata, get_mla_metadata
 from jax_mla._fused.api import concat_and_cache_mla_rope_fused, expand_values, finish_projections
 from jax_mla._fused.arguments import Columns, Norm, Pooled, Projection, Rotation
 from jax_mla._indexer.api import lightning_indexer, top_k_indices
+from jax_mla._loss.api import indexer_loss
 from jax_mla._prefill.api import (
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
@@ -46,6 +47,7 @@ __all__ = [
     "gather_cache",
     "get_mla_decoding_metadata",
     "get_mla_metadata",
+    "indexer_loss",
     "indexer_scores",
     "init_kv_cache",
     "lightning_indexer",

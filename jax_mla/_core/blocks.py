@@ -18,7 +18,7 @@ def scan_blocks(
     """Like `lax.scan`, over equal blocks of at most `most` rows along `axis`.
 
     Padding would copy the inputs, so the last block overlaps the one before instead.
-    `step(carry, block, is_new)` is told which rows it has not seen yet.
+    `step(carry, block, counts)` is told which rows come for the last time. Only their results are kept.
     """
     count = jax.tree.leaves(rows)[0].shape[axis]
     blocks = -(-count // max(most, 1))
@@ -29,7 +29,7 @@ def scan_blocks(
     def run_block(index: Any, carry: Any) -> tuple[Any, Any, Any]:
         first = jnp.minimum(index * size, count - size)
         block = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, size, axis), rows)
-        return first, *step(carry, block, first + jnp.arange(size) >= index * size)
+        return first, *step(carry, block, (index == blocks - 1) | (first + jnp.arange(size) < count - size))
 
     def body(index: jax.Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
         first, carry, parts = run_block(index, state[0])

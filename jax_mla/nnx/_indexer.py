@@ -1,4 +1,4 @@
-"""The projections of the indexer, which chooses each query's keys, and its loss."""
+"""The projections of the indexer, which chooses each query's keys."""
 
 from typing import Any, NamedTuple
 
@@ -33,25 +33,13 @@ class Indexer(nnx.Module):
         """The indexer learns from its own loss, and teaches nothing else."""
         x, q_latent = jax.lax.stop_gradient((x, q_latent))
 
-        def rotate(vectors: jax.Array) -> jax.Array:
-            if not (rope := self.config.rope(self.sizes.rope_interleaved)):
-                return vectors
-            leading, rest = jnp.split(vectors, [rope.dim], axis=-1)
-            return jnp.concatenate([rope.rotate(leading, positions, last), rest], axis=-1)
-
         q, k = self.query(q_latent), self.key_norm(self.key(x))
         weights = self.head_weights(x).astype(jnp.float32) * (self.sizes.heads * self.sizes.dim) ** -0.5
-        return IndexerInputs(rotate(q), rotate(k.astype(q.dtype)), weights)
+        q, k = (self.rotate(vectors, positions, last) for vectors in (q, k.astype(q.dtype)))
+        return IndexerInputs(q, k, weights)
 
-
-def divergence(probabilities: jax.Array, scores: jax.Array) -> jax.Array:
-    """For each query, the KL divergence of the softmax of `scores` from `probabilities`, once normalised.
-
-    A query without keys, whose scores are all `-inf`, has 0.
-    """
-    total = probabilities.sum(axis=-1, keepdims=True)
-    target = probabilities / jnp.where(total == 0, 1, total)
-    counts = scores != -jnp.inf
-    logits = jnp.where(counts, scores, jnp.finfo(scores.dtype).min / 2)
-    predicted = jnp.where(counts, jax.nn.log_softmax(logits), 0)
-    return (jax.scipy.special.xlogy(target, target) - target * predicted).sum(axis=-1)
+    def rotate(self, vectors: jax.Array, positions: jax.Array, last: jax.Array | None) -> jax.Array:
+        if not (rope := self.config.rope(self.sizes.rope_interleaved)):
+            return vectors
+        leading, rest = jnp.split(vectors, [rope.dim], axis=-1)
+        return jnp.concatenate([rope.rotate(leading, positions, last), rest], axis=-1)

@@ -61,6 +61,8 @@ class MultiHeadLatentAttention(Projections):
         return_indexer_loss: bool = False,
         return_indices: bool = False,
         return_max_logits: bool = False,
+        dense_warm_up: bool = False,
+        deterministic: bool = False,
     ) -> Any:
         """Attention over whole sequences, without a cache. Differentiable.
 
@@ -74,6 +76,9 @@ class MultiHeadLatentAttention(Projections):
           return_indexer_loss: Also return `[batch, len]`, the KL divergence that trains the indexer.
           return_indices: Also return each query's keys, as indices along `len`, padded with -1.
           return_max_logits: Also return f32 `[batch, len, heads]`, the largest scaled logits.
+          dense_warm_up: The first stage of training an indexer. The layer attends to all earlier tokens,
+            whatever is chosen, and the indexer's loss runs over them all.
+          deterministic: Make all gradients bitwise repeatable.
 
         Returns:
           `[batch, len, hidden_size]`, and then any further results in the order above.
@@ -85,9 +90,13 @@ class MultiHeadLatentAttention(Projections):
             raise ValueError("return_indexer_loss is True, but the layer has no indexer.")
         if segment_ids is not None:
             segment_ids = labels("segment_ids", segment_ids, axes, batch=x.shape[0], len=x.shape[1])
-        positions, indices = self._for_tokens(x, axes, positions, indices, return_indices)
+        positions, indices = self._for_tokens(
+            x, axes, positions, indices, return_indices, needs_indices=return_indices or not dense_warm_up
+        )
         batch = _training.Batch(x, positions, segment_ids, indices)
-        flags = _training.Flags(permuted, return_indexer_loss, return_indices, return_max_logits)
+        flags = _training.Flags(
+            permuted, return_indexer_loss, return_indices, return_max_logits, dense_warm_up, deterministic
+        )
         out, *others = (part for part in _training.attend(self, batch, flags) if part is not None)
         return (out, *others) if others else out
 
@@ -175,22 +184,26 @@ class MultiHeadLatentAttention(Projections):
             x, cache, block_table, cache_seqlens, cu_seqlens_q, positions, indices, return_indices
         )
         step = step._replace(kv_scale=kv_scale)
-        if not self.config.indexer:
-            return _serving.prefill(self, cache, step, operator.index(max_keys))
-        results = _serving.decode(self, cache, step, False)
+        results = _serving.prefill(self, cache, step, operator.index(max_keys))
         return results if return_indices else results[:2]
 
     def _checked(self, x: ArrayLike, axes: str) -> jax.Array:
         return checked("x", x, jnp.floating, f"{axes} hidden_size", hidden_size=self.config.hidden_size)
 
     def _for_tokens(
-        self, x: jax.Array, axes: str, positions: Any, indices: Any, return_indices: bool
+        self,
+        x: jax.Array,
+        axes: str,
+        positions: Any,
+        indices: Any,
+        return_indices: bool,
+        needs_indices: bool = True,
     ) -> tuple[Any, Any]:
         """Checks the positions and indices of the tokens along `axes`."""
         sizes, indexer = dict(zip(axes.split(), x.shape, strict=False)), self.config.indexer
         if not indexer and (indices is not None or return_indices):
             raise ValueError("indices and return_indices are for sparse layers; the config has no indexer.")
-        if indexer and indexer.shared and indices is None:
+        if indexer and indexer.shared and indices is None and needs_indices:
             raise ValueError(
                 "This layer shares an earlier one's indexer. Call that one with return_indices=True, "
                 "and pass the result as indices."

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 
 
-def _take(values: jax.Array, index: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(values, index, axis=1)
+def pick(arrays: Any, index: jax.Array) -> Any:
+    """From each row of arrays `[batch, len, ...]`, the tokens in that row of `index`."""
+    return jax.tree.map(lambda array: jax.vmap(lambda row, own: row[own])(array, index), arrays)
 
 
 class Documents(NamedTuple):
@@ -35,12 +36,12 @@ class Documents(NamedTuple):
         if order is None:
             return cls(starts, None, index, first)
         place = jnp.argsort(order, axis=1).astype(jnp.int32)
-        return cls(starts, order, place, _take(first, place))
+        return cls(starts, order, place, pick(first, place))
 
     def largest(self, values: jax.Array) -> jax.Array:
         """For each token, the largest of its document's `values`."""
         by_first = jax.vmap(lambda row, first: jax.ops.segment_max(row, first, len(row)))(values, self.first)
-        return _take(by_first, self.first)
+        return pick(by_first, self.first)
 
 
 class Shards(NamedTuple):

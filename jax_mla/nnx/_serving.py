@@ -8,7 +8,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_mla
 from jax_mla.nnx._cache import LayerCache
-from jax_mla.nnx._new_tokens import NewTokens, Queries
+from jax_mla.nnx._choice import prefills_under_mask
+from jax_mla.nnx._new_tokens import NewTokens
 from jax_mla.nnx._products import for_fused_steps
 from jax_mla.nnx._projections import WEIGHT_AXES, Places, Projections
 from jax_mla.nnx._requests import Requests
@@ -66,7 +67,7 @@ def _new_tokens(layer: Projections, step: Step, page_size: int) -> NewTokens:
 
 
 def _chosen_keys(
-    layer: Projections, step: Step, cache: LayerCache, queries: Queries
+    layer: Projections, step: Step, cache: LayerCache, for_indexer: tuple[jax.Array, jax.Array] | None
 ) -> tuple[jax.Array, jax.Array]:
     """Their positions, and their slots."""
     requests, page_size = step.requests, cache.rows.shape[1]
@@ -74,8 +75,8 @@ def _chosen_keys(
         own = requests.positions(step.tokens, page_size)
         chosen = jnp.where(step.indices <= own[..., None], step.indices, -1)
         return chosen, requests.slots(chosen, page_size)
-    assert layer.config.indexer and queries.for_indexer and cache.index_keys is not None
-    q, weights = queries.for_indexer
+    assert layer.config.indexer and for_indexer and cache.index_keys is not None
+    q, weights = for_indexer
     return jax_mla.lightning_indexer(
         q,
         cache.index_keys,
@@ -100,7 +101,7 @@ def decode(
     cache, queries = new.for_decode(layer, cache, step.indices is None, layout)
     queries = jax.tree.map(lambda x: x.reshape(*step.tokens, *x.shape[1:]), queries)
     if layer.config.indexer:
-        chosen, slots = _chosen_keys(layer, step, cache, queries)
+        chosen, slots = _chosen_keys(layer, step, cache, queries.for_indexer)
         # Indices cannot say that a request is wrong, but a negative count of them gives NaN.
         counts = jnp.where(requests.are_wrong(cache.rows), -1, chosen.shape[-1])
         keys: Any = {
@@ -135,17 +136,56 @@ def decode(
     return layer.joined(values, given.x, layout), cache, chosen
 
 
+def _takes_mask(layer: Projections, step: Step, page_size: int, max_keys: int, layout: Layout) -> bool:
+    """Expanded keys leave the tokens undivided, and every shard of them would repeat the indexer's work."""
+    config, longest = layer.config, min(max_keys, step.requests.capacity(page_size))
+    assert config.indexer
+    topk = config.indexer.topk if step.indices is None else step.indices.shape[-1]
+    return layout.shards(layout.batch) == 1 and prefills_under_mask(
+        config, config.heads // layout.shards(layout.heads), len(step.x), max_keys, longest, topk
+    )
+
+
+def _attend_under_mask(
+    q: Any,
+    k: Any,
+    v: jax.Array,
+    chosen: jax.Array,
+    requests: Requests,
+    key_boundaries: jax.Array,
+    **options: Any,
+) -> jax.Array:
+    """All requests form one row, in which each is a segment."""
+    tokens, boundaries = chosen.shape[:1], requests.boundaries
+    assert boundaries is not None
+    owners, token = requests.owners(tokens), jnp.arange(len(chosen), dtype=jnp.int32)
+    first_keys = requests.for_tokens(key_boundaries[:-1], tokens)
+    key_owners = jnp.searchsorted(key_boundaries[1:], jnp.arange(len(v)), side="right", method="compare_all")
+    keys = {
+        "segment_ids": owners,
+        "kv_segment_ids": key_owners,
+        "indices": jnp.where(chosen < 0, -1, first_keys[:, None] + chosen),
+    }
+    row = jax.tree.map(lambda array: array[None], {"q": q, "k": k, "v": v} | keys)
+    out = jax_mla.mla_attention(**row, **options)[0]
+    has_wrong_boundaries = (owners < 0) & (boundaries[0] <= token) & (token < boundaries.max())
+    does_not_fit = requests.for_tokens(key_boundaries[1:] > len(v), tokens, False)
+    return jnp.where((has_wrong_boundaries | does_not_fit)[:, None, None], jnp.nan, out)
+
+
 @jit_on_mesh
 def prefill(
     layer: Projections, cache: LayerCache, given: Step, max_keys: int
-) -> tuple[jax.Array, LayerCache]:
+) -> tuple[jax.Array, LayerCache, jax.Array | None]:
     config, layout = layer.config, Layout.for_serving(given.x, layer.k_up.kernel[...])
+    if config.indexer and not _takes_mask(layer, given, cache.rows.shape[1], max_keys, layout):
+        return decode(layer, cache, given, False)
     # Every query may see every key, so only dividing the heads also divides the expanded keys.
     if config.heads % layout.shards(layout.heads + layout.batch) == 0:
         layout = layout._replace(batch=(), heads=layout.heads + layout.batch)
     layer, cache, step = _on_mesh(layer, cache, given, layout)
     new, requests = _new_tokens(layer, step, cache.rows.shape[1]), step.requests
-    cache, q_latent, _ = new.compress(layer, cache)
+    cache, q_latent, index_weights = new.compress(layer, cache)
     assert requests.boundaries is not None
 
     starts, keys = None, requests.lengths
@@ -165,16 +205,22 @@ def prefill(
         kv_format=cache.kv_format,
         scale=step.kv_scale,
     )
-    out, _ = jax_mla.flash_attn_varlen_func(
-        layer.queries(q_latent, new.places),
-        *layer.keys_and_values(*jnp.split(rows.astype(layer.dtype), [config.kv_rank], axis=-1)),
-        requests.boundaries,
-        key_boundaries,
-        softmax_scale=config.softmax_scale,
-        causal=True,
-        attn_sink=layer.attn_sink,
-        window=config.window,
-        implementation=layer.implementation,
-    )
+    q, chosen = layer.queries(q_latent, new.places), None
+    k, v = layer.keys_and_values(*jnp.split(rows.astype(layer.dtype), [config.kv_rank], axis=-1))
+    options: Any = {
+        "softmax_scale": config.softmax_scale,
+        "attn_sink": layer.attn_sink,
+        "implementation": layer.implementation,
+    }
+    if config.indexer:
+        for_indexer = None
+        if layer.indexer and index_weights is not None:
+            for_indexer = layer.indexer.rotate(layer.indexer.query(q_latent), *new.places), index_weights
+        chosen, _ = _chosen_keys(layer, step, cache, for_indexer)
+        out = _attend_under_mask(q, k, v, chosen, requests, key_boundaries, **options)
+    else:
+        out, _ = jax_mla.flash_attn_varlen_func(
+            q, k, v, requests.boundaries, key_boundaries, causal=True, window=config.window, **options
+        )
     y = layer.joined(out, given.x, layout)
-    return jnp.where(requests.for_tokens(is_wrong, step.tokens, False)[:, None], jnp.nan, y), cache
+    return jnp.where(requests.for_tokens(is_wrong, step.tokens, False)[:, None], jnp.nan, y), cache, chosen

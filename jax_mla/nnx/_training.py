@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 import jax_mla
-from jax_mla.nnx._indexer import IndexerInputs, divergence
+from jax_mla.nnx._choice import Choice, choose_keys, given_keys, trains_under_mask
+from jax_mla.nnx._indexer import IndexerInputs
 from jax_mla.nnx._projections import UP_PROJECTIONS, WEIGHT_AXES, Latents, Places, Projections
-from jax_mla.nnx._sequence import Documents, Shards
+from jax_mla.nnx._sequence import Documents, Shards, pick
 from jax_mla.nnx._sharding import Layout, jit_on_mesh
 
 
@@ -28,6 +30,8 @@ class Flags(NamedTuple):
     with_loss: bool
     with_indices: bool
     with_max_logits: bool
+    dense_warm_up: bool
+    deterministic: bool
 
 
 class Results(NamedTuple):
@@ -37,6 +41,14 @@ class Results(NamedTuple):
     loss: Any = None
     indices: Any = None
     max_logits: Any = None
+
+
+class _Attended(NamedTuple):
+    """For a shard's own tokens. A statistic is None unless something needs it."""
+
+    out: jax.Array
+    max_logits: jax.Array | None = None
+    lse: jax.Array | None = None
 
 
 @jit_on_mesh
@@ -68,18 +80,39 @@ def _on_shard(layer: Projections, batch: Batch, flags: Flags, layout: Layout) ->
     own_places = jax.tree.map(shards.own_tokens, places)
     latents, for_indexer = layer.compress(batch.x, own_places)
 
-    if not layer.config.indexer:
+    choice = None
+    if batch.indices is not None:
+        choice = given_keys(batch.indices, documents, shards)
+    elif for_indexer:
+        choice = choose_keys(layer, for_indexer, documents, segment_ids is not None, shards)
+        choice = choice._replace(indices=checkpoint_name(choice.indices, "jax_mla"))
+    attended_to = None if flags.dense_warm_up else choice
+
+    heads, length = layer.k_up.kernel.shape[1], positions.shape[1]
+    gathers = attended_to and not trains_under_mask(layer.config, heads, length, attended_to.indices.shape[2])
+    if attended_to and gathers:
+        attended = _attend_sparsely(layer, latents, own_places, attended_to.indices, shards, flags)
+    else:
         masks = {
             "segment_ids": None if segment_ids is None else documents.first,
             "positions": documents.place if flags.permuted else None,
         }
-        return _attend_densely(layer, latents, places, masks, shards, flags)
-    if batch.indices is None:
-        assert for_indexer
-        indices = _choose_keys(layer, for_indexer, documents, segment_ids is not None, shards)
-    else:
-        indices = _only_visible(batch.indices, documents, shards)
-    return _attend_sparsely(layer, latents, for_indexer, own_places, indices, layout, flags)
+        # With room for every key, the indexer chooses them all.
+        if attended_to and (batch.indices is not None or attended_to.indices.shape[2] < length):
+            masks["indices"] = shards.gather(attended_to.indices)
+        attended = _attend_densely(layer, latents, places, masks, shards, flags)
+
+    loss = None
+    if flags.with_loss:
+        assert for_indexer and attended.lse is not None
+        target = _Target(latents, own_places, attended.lse, bool(gathers))
+        loss = _indexer_loss(layer, for_indexer, target, attended_to, documents, layout, flags)
+    return Results(
+        attended.out,
+        loss,
+        choice.indices if choice and flags.with_indices else None,
+        attended.max_logits if flags.with_max_logits else None,
+    )
 
 
 def _with_own_heads(layer: Projections, shards: Shards) -> Projections:
@@ -94,7 +127,7 @@ def _with_own_heads(layer: Projections, shards: Shards) -> Projections:
 
 def _attend_densely(
     layer: Projections, latents: Latents, places: Places, masks: Any, shards: Shards, flags: Flags
-) -> Results:
+) -> _Attended:
     """Each shard of the sequence takes some heads of all tokens, and expands only those from the latents.
 
     That divides the keys' memory, and balances the work under a causal mask in any order of tokens.
@@ -112,6 +145,7 @@ def _attend_densely(
         q = jax.tree.map(shards.to_heads, layer.queries(latents.q, jax.tree.map(shards.own_tokens, places)))
     else:
         q = expanded(Projections.queries, [latents.q], places)
+    with_stats = flags.with_max_logits or flags.with_loss
     attended = jax_mla.mla_attention(
         q,
         *expanded(Projections.keys_and_values, [latents.kv, latents.k_rope]),
@@ -119,91 +153,85 @@ def _attend_densely(
         causal=True,
         attn_sink=own.attn_sink,
         window=config.window,
-        return_stats=flags.with_max_logits,
+        deterministic=flags.deterministic,
+        return_stats=with_stats,
         implementation=layer.implementation,
         **masks,
     )
-    if not flags.with_max_logits:
-        return Results(shards.to_tokens(attended, heads))
-    return Results(shards.to_tokens(attended[0], heads), max_logits=shards.to_tokens(attended[1], heads))
-
-
-def _choose_keys(
-    layer: Projections, inputs: IndexerInputs, documents: Documents, is_packed: bool, shards: Shards
-) -> jax.Array:
-    """Indices into the whole row. The indexer takes each document's queries and keys as one run."""
-    assert layer.config.indexer
-    q, k, weights = jax.lax.stop_gradient(inputs._replace(k=shards.gather(inputs.k)))
-    place, first = shards.own_tokens(documents.place), shards.own_tokens(documents.first)
-    length, topk = k.shape[1], min(layer.config.indexer.topk, k.shape[1])
-    pick, to_sort = jax.vmap(lambda tokens, index: tokens[index]), None
-    if documents.order is not None:
-        k, to_sort = pick(k, documents.order), jnp.argsort(place, axis=1)
-        q, weights, place, first = (pick(part, to_sort) for part in (q, weights, place, first))
-
-    def in_row(inputs: IndexerInputs, starts: jax.Array, place: jax.Array, first: jax.Array) -> jax.Array:
-        of_keys, of_queries = jnp.array([0, length]), jnp.array([0, len(place)])
-        if is_packed:
-            (of_keys,) = jnp.nonzero(starts, size=length + 1, fill_value=length)
-            is_whole = len(place) == length
-            of_queries = of_keys if is_whole else jnp.searchsorted(place, of_keys, method="scan_unrolled")
-        return jax_mla.lightning_indexer(
-            *inputs,
-            topk,
-            cu_seqlens_q=of_queries,
-            cu_seqlens_kv=of_keys,
-            causal=False,
-            ends=place - first + 1,
-            implementation=layer.implementation,
-        )
-
-    chosen = jax.vmap(in_row)(IndexerInputs(q, k, weights), documents.starts, place, first)
-    places = chosen + first[..., None]
-    if to_sort is None:
-        return jnp.where(chosen < 0, -1, places)
-    return pick(jnp.where(chosen < 0, -1, pick(documents.order, places)), jnp.argsort(to_sort, axis=1))
-
-
-def _only_visible(indices: jax.Array, documents: Documents, shards: Shards) -> jax.Array:
-    """Skips given indices that point at a later token, or into another document."""
-    places = indices if documents.order is None else jax.vmap(jnp.take)(documents.place, indices)
-    first, last = (shards.own_tokens(limit)[..., None] for limit in (documents.first, documents.place))
-    return jnp.where((indices >= 0) & (first <= places) & (places <= last), indices, -1)
+    return _Attended(*(shards.to_tokens(part, heads) for part in (attended if with_stats else [attended])))
 
 
 def _attend_sparsely(
+    layer: Projections, latents: Latents, places: Places, indices: jax.Array, shards: Shards, flags: Flags
+) -> _Attended:
+    """The queries stay where they are, and every shard gets all latent rows."""
+    ordinal = jax.lax.broadcasted_iota(jnp.int32, indices.shape, 2) + 1
+    in_row: Any = functools.partial(
+        jax_mla.flash_mla_sparse_fwd,
+        sm_scale=layer.config.softmax_scale,
+        d_v=layer.config.kv_rank,
+        attn_sink=layer.attn_sink,
+        deterministic=flags.deterministic,
+        implementation=layer.implementation,
+    )
+    out, *statistics = jax.vmap(in_row)(
+        layer.absorbed_queries(latents.q, places),
+        jnp.concatenate(shards.gather([latents.kv, latents.k_rope]), axis=-1),
+        indices,
+        topk_length=jnp.where(indices >= 0, ordinal, 0).max(axis=-1, initial=0),
+    )
+    return _Attended(layer.values_of(out), *statistics)
+
+
+class _Target(NamedTuple):
+    """The attention that the indexer learns to imitate, for a shard's own tokens."""
+
+    latents: Latents
+    places: Places
+    lse: jax.Array
+    gathered: bool
+
+
+def _indexer_loss(
     layer: Projections,
-    latents: Latents,
-    for_indexer: IndexerInputs | None,
-    places: Places,
-    indices: jax.Array,
+    inputs: IndexerInputs,
+    target: _Target,
+    choice: Choice | None,
+    documents: Documents,
     layout: Layout,
     flags: Flags,
-) -> Results:
-    """The queries stay where they are, and every shard gets all latent rows."""
+) -> jax.Array:
+    """Without a choice, over all keys that a token sees. XLA shares the projections with the attention."""
     config, shards = layer.config, Shards(layout.sequence)
-    options: Any = {"sm_scale": config.softmax_scale, "implementation": layer.implementation}
-    rows = shards.gather(jnp.concatenate([latents.kv, latents.k_rope], axis=-1))
-    inputs = layer.absorbed_queries(latents.q, places), rows, indices
-    ordinal = jax.lax.broadcasted_iota(jnp.int32, indices.shape, 2) + 1
-    counts = jnp.where(indices >= 0, ordinal, 0).max(axis=-1, initial=0)
-    in_row: Any = functools.partial(
-        jax_mla.flash_mla_sparse_fwd, d_v=config.kv_rank, attn_sink=layer.attn_sink, **options
-    )
-    out, max_logits, lse = jax.vmap(in_row)(*inputs, topk_length=counts)
-    loss = None
-    if flags.with_loss:
-        assert for_indexer
-        weigh: Any = functools.partial(jax_mla.sparse_attention_probs, **options)
-        probabilities = jax.vmap(weigh)(*inputs, lse)
-        score = functools.partial(jax_mla.indexer_scores, implementation=layer.implementation)
-        scores = jax.vmap(score)(*for_indexer._replace(k=shards.gather(for_indexer.k)), indices)
-        loss = divergence(
-            jax.lax.psum(probabilities, layout.heads) if layout.heads else probabilities, scores
+    # Expanded keys take a third of the products, but every shard would hold those of the whole row.
+    absorbs = target.gathered or shards.number * config.nope_dim > 2 * config.kv_rank
+
+    def of(inputs: IndexerInputs, layer: Projections, latents: Latents, lse: jax.Array) -> jax.Array:
+        kv, k_rope, index_k = shards.gather((latents.kv, latents.k_rope, inputs.k))
+        keys: Any = choice and choice._asdict()
+        if not choice:
+            keys = {
+                "starts": shards.own_tokens(documents.first),
+                "ends": shards.own_tokens(documents.place) + 1,
+            }
+            if documents.order is not None:
+                kv, k_rope, index_k = pick((kv, k_rope, index_k), documents.order)
+        if absorbs:
+            q, k = layer.absorbed_queries(latents.q, target.places), (kv[:, :, None], k_rope[:, :, None])
+        else:
+            q, (k, _) = layer.queries(latents.q, target.places), layer.keys_and_values(kv, k_rope)
+        return jax_mla.indexer_loss(
+            *inputs._replace(k=index_k),
+            q,
+            k,
+            lse,
+            softmax_scale=config.softmax_scale,
+            axis_name=layout.heads,
+            deterministic=flags.deterministic,
+            implementation=layer.implementation,
+            **keys,
         )
-    return Results(
-        layer.values_of(out),
-        loss,
-        indices if flags.with_indices else None,
-        max_logits if flags.with_max_logits else None,
-    )
+
+    # Over all keys, the backward pass needs q and k too. Making them again costs less than holding them.
+    loss = jax.checkpoint(of) if shards.axes and not choice else of
+    return loss(inputs, *jax.lax.stop_gradient((layer, target.latents, target.lse)))

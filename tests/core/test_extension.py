@@ -10,6 +10,7 @@ from jax_mla._decode import cuda as decode
 from jax_mla._decode import prefix
 from jax_mla._fused import cuda as fused
 from jax_mla._indexer import cuda as indexer
+from jax_mla._loss import cuda as loss
 from jax_mla._prefill import cuda as prefill
 from jax_mla._prefill import visibility
 from jax_mla._sparse import cuda as sparse
@@ -36,6 +37,10 @@ def test_limits(built_extension):
         "indexer_dim": indexer.DIM,
         "indexer_max_heads": indexer.MAX_HEADS,
         "indexer_tile_keys": indexer.TILE_KEYS,
+        "loss_index_dim": loss.INDEX_DIM,
+        "loss_max_index_heads": loss.MAX_INDEX_HEADS,
+        "loss_tile_queries": loss.TILE_QUERIES,
+        "loss_tile_keys": loss.TILE_KEYS,
         "tile_classes": {
             "skipped": visibility.SKIPPED,
             "masked": visibility.MASKED,

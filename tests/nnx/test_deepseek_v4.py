@@ -222,6 +222,30 @@ def test_indexer_learns_from_its_loss_alone():
     assert 0 < loss < 0.6 * first_loss
 
 
+def test_warm_up_is_like_choosing_every_entry(implementation):
+    """Both stages see the same entries if `topk` has room for all, and neither depends on it otherwise."""
+    x = np.random.default_rng(0).normal(size=(1, 70, 32)).astype(np.float32)
+
+    def results(topk, **options):
+        indexer = IndexerConfig(heads=2, dim=128, topk=topk)
+        config = DeepseekV4Config(
+            32, heads=4, q_rank=16, output_groups=2, output_rank=16, compress_ratio=4, indexer=indexer
+        )
+
+        def total(layer):
+            ids = (np.arange(70) > 20)[None].astype(int)
+            out, loss = layer(x, segment_ids=ids, return_indexer_loss=True, deterministic=True, **options)
+            return out.astype(jnp.float32).var() + loss.mean(), (out, loss)
+
+        step = jax.jit(jax.grad(total, has_aux=True))
+        first, second = (step(random_layer(config, jnp.bfloat16, implementation)) for _ in range(2))
+        jax.tree.map(np.testing.assert_array_equal, first, second)
+        return jax.tree.leaves(jax.device_get(first))
+
+    for actual, wanted in zip(results(3, dense_warm_up=True), results(32), strict=True):
+        assert_close(actual.ravel(), wanted.ravel(), 0.02)
+
+
 @pytest.mark.filterwarnings("ignore:jax_mla is using its slower")
 def test_long_lists_are_made_in_blocks(monkeypatch):
     monkeypatch.setattr(key_lists, "MOST_LISTED", 30)

@@ -16,9 +16,11 @@ from support.layer_cases import (
     CONFIGS,
     DENSE,
     FIXTURES,
+    LAYERS,
     LOCAL,
     PAGE_SIZE,
     PAGES,
+    SPARSE,
     assert_close,
     normal,
     random_layer,
@@ -55,13 +57,14 @@ def sharded_layer(config, weights, axes=AXES):
     return layer
 
 
-@functools.partial(jax.jit, static_argnums=5)
-def train(layer, x, d_out, positions, ids, permuted):
+@functools.partial(jax.jit, static_argnums=(5, 6))
+def train(layer, x, d_out, positions, ids, permuted, dense_warm_up):
     def loss(layer, x):
         options = {
             "return_indexer_loss": bool(layer.indexer),
             "return_max_logits": True,
             "permuted": permuted,
+            "dense_warm_up": dense_warm_up,
         }
         out, *indexer_loss, max_logits = layer(x, positions=positions, segment_ids=ids, **options)
         return (out * d_out).sum() + sum(part.sum() for part in indexer_loss), (
@@ -75,8 +78,8 @@ def train(layer, x, d_out, positions, ids, permuted):
 
 
 @functools.cache
-def trained_on_one_device(config):
-    return jax.device_get(train(random_layer(config), X, D_OUT, POSITIONS, IDS, False))
+def trained_on_one_device(config, dense_warm_up):
+    return jax.device_get(train(random_layer(config), X, D_OUT, POSITIONS, IDS, False, dense_warm_up))
 
 
 TOKENS = P("data", "sequence")
@@ -94,15 +97,21 @@ TOKENS = P("data", "sequence")
         ("local", "explicit", (2, 1, 4), P("data", "model"), AXES, False),
         ("sparse", "explicit", (2, 2, 2), TOKENS, AXES, False),
         ("sparse", "auto", (1, 4, 2), TOKENS, AXES, True),
+        ("gathered", "explicit", (2, 2, 2), TOKENS, AXES, True),
+        ("warm-up", "explicit", (2, 2, 2), TOKENS, AXES, True),
+        # So many shards that the loss takes latent rows.
+        ("warm-up", "auto", (1, 8, 1), TOKENS, AXES, False),
+        ("warm-up", "auto", (2, 1, 4), TOKENS, MeshAxes(heads="model"), False),
     ],
 )
 def test_training(kind, types, shape, spec, axes, permuted):
-    config, order = CONFIGS[kind], zigzag(16, 4) if permuted else np.arange(16)
-    weights, (expected_gradients, expected) = weights_of(config), trained_on_one_device(config)
+    config = LAYERS.get(kind, SPARSE)
+    order, dense_warm_up = zigzag(16, 4) if permuted else np.arange(16), kind == "warm-up"
+    weights, (expected_gradients, expected) = weights_of(config), trained_on_one_device(config, dense_warm_up)
     # JAX's checker finds a leak of its own in the gradient of any all-gather inside shard_map.
     with on_mesh(types, shape), jax.check_tracer_leaks(False):
         inputs = jax.device_put([array[:, order] for array in (X, D_OUT, POSITIONS, IDS)], spec)
-        gradients, results = train(sharded_layer(config, weights, axes), *inputs, permuted)
+        gradients, results = train(sharded_layer(config, weights, axes), *inputs, permuted, dense_warm_up)
     assert types != "explicit" or results[1].sharding.is_equivalent_to(inputs[0].sharding, 3)
     for actual, wanted in zip(results, expected, strict=True):
         assert_close(actual, wanted[:, order])

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.layer_cases import (
-    CONFIGS,
     DENSE,
+    GATHERED,
+    LAYERS,
     LOCAL,
     PAGE_SIZE,
     PAGES,
@@ -21,7 +22,8 @@ from support.layer_cases import (
     serve,
 )
 
-from jax_mla.nnx import IndexerConfig, QueryScaling
+from jax_mla.nnx import IndexerConfig, MLAConfig, QueryScaling
+from jax_mla.nnx._choice import prefills_under_mask
 
 X = normal(3, 12, 16)
 TABLE = np.array([[5, 0, 3], [1, 6, 2], [9, 8, 4]])
@@ -34,6 +36,7 @@ each_way = pytest.mark.parametrize(
         ("local", "prefill"),
         ("local", "decode"),
         ("sparse", "prefill"),
+        ("gathered", "prefill"),
     ],
 )
 
@@ -44,8 +47,8 @@ def empty_cache(layer, **options):
 
 @each_way
 def test_ragged_chunks_over_a_cached_context(kind, method):
-    layer = random_layer(CONFIGS[kind])
-    assert_close(in_chunks(method, layer, X, empty_cache(layer), TABLE, CHUNKS, max_keys=32)[0], layer(X))
+    layer = random_layer(LAYERS[kind])
+    assert_close(in_chunks(method, layer, X, empty_cache(layer), TABLE, CHUNKS)[0], layer(X))
 
 
 def three_requests(layer, method, lengths=(3, 3, 3), boundaries=(0, 3, 6, 9), table=TABLE):
@@ -54,7 +57,7 @@ def three_requests(layer, method, lengths=(3, 3, 3), boundaries=(0, 3, 6, 9), ta
     if method == "batch":
         out, cache = layer.decode(X[:, :3], cache, table, lengths)
     else:
-        out, cache = serve(method, layer, x, cache, table, lengths, boundaries, max_keys=32)
+        out, cache = serve(method, layer, x, cache, table, lengths, boundaries)
     written = sum(np.asarray(array).any(axis=(1, 2, 3)) for array in jax.tree.leaves(cache))
     return np.asarray(out).reshape(3, 3, -1), set(np.flatnonzero(written))
 
@@ -65,12 +68,13 @@ def three_requests(layer, method, lengths=(3, 3, 3), boundaries=(0, 3, 6, 9), ta
         ("dense", "prefill"),
         ("dense", "decode"),
         ("dense", "batch"),
+        ("sparse", "prefill"),
         ("sparse", "decode"),
         ("sparse", "batch"),
     ],
 )
 def test_a_wrong_request_gets_nan_and_harms_no_other(kind, method):
-    layer = random_layer(CONFIGS[kind])
+    layer = random_layer(LAYERS[kind])
     expected = np.asarray(layer(X))[::2, :3]
     # The middle request's spare entry names a page that is not its own.
     padded, stray = (np.array([TABLE[0], row, TABLE[2]]) for row in ([1, 6, 15], [PAGES, 6, 2]))
@@ -87,7 +91,7 @@ def test_a_wrong_request_gets_nan_and_harms_no_other(kind, method):
 
 @each_way
 def test_wrong_boundaries_harm_no_other_request(kind, method):
-    layer = random_layer(CONFIGS[kind])
+    layer = random_layer(LAYERS[kind])
     expected = np.asarray(layer(X))[:, :3]
     out, written = three_requests(layer, method, boundaries=[0, 3, 6, 0])
     assert_close(out[:2], expected[:2])
@@ -100,6 +104,25 @@ def test_wrong_boundaries_harm_no_other_request(kind, method):
         assert_close(out[0], expected[0])
         assert np.isnan(out[1:]).all()
         assert written == {5}
+
+
+def test_which_way_a_sparse_layer_prefills():
+    assert prefills_under_mask(SPARSE, 4, 9, 24, 12, 5) and prefills_under_mask(SPARSE, 4, 9, 9, 9, 5)
+    assert not prefills_under_mask(GATHERED, 4, 9, 24, 12, 5)
+    for heads in (16, 128):
+        assert prefills_under_mask(MLAConfig(), heads, 8192, 8192, 8192, 2048)
+        assert not prefills_under_mask(MLAConfig(), heads, 8192, 65536, 65536, 2048)
+        assert not prefills_under_mask(MLAConfig(), heads, 16, 4096, 4096, 2048)
+
+
+def test_under_a_mask_requests_stay_apart_and_those_without_room_get_nan():
+    layer, x = random_layer(SPARSE), X[:, :3].reshape(9, -1).copy()
+    x[:3] = np.nan
+    options = {"max_keys": 9, "return_indices": True}
+    out, _, chosen = layer.prefill(x, empty_cache(layer), TABLE, [3, 3, 4], [0, 3, 6, 9], **options)
+    assert np.isnan(out[:3]).all() and np.isnan(out[6:]).all()
+    assert_close(out[3:6], layer(X)[1, :3])
+    np.testing.assert_array_equal(chosen[5], [0, 1, 2, -1, -1])
 
 
 def test_a_request_longer_than_max_keys_leaves_the_room_to_others():

@@ -1,6 +1,9 @@
 """Calling the layer on whole sequences."""
 
+import contextlib
 import dataclasses
+import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +13,8 @@ from support.layer_cases import (
     CONFIGS,
     DENSE,
     FIXTURES,
+    GATHERED,
+    LAYERS,
     PAGE_SIZE,
     SPARSE,
     assert_close,
@@ -19,12 +24,16 @@ from support.layer_cases import (
     reference,
     zigzag,
 )
+from support.loss_cases import count_kernels
 
-from jax_mla.nnx import LongRope, MultiHeadLatentAttention, hugging_face_weights
+from jax_mla.nnx import LongRope, MLAConfig, MultiHeadLatentAttention, _training, hugging_face_weights
+from jax_mla.nnx._choice import trains_under_mask
 
 X = normal(1, 16, 16)
 POSITIONS = np.array([[0, 1, 2, 3, 4, 5, 6, 0, 1, 0, 1, 2, 3, 4, 5, 6]])
 DOCUMENTS = np.repeat([[0, 1, 2]], [7, 2, 7], axis=1)
+SHARED = dataclasses.replace(SPARSE, indexer=dataclasses.replace(SPARSE.indexer, shared=True))
+masked_and_gathered = pytest.mark.parametrize("config", [SPARSE, GATHERED], ids=["masked", "gathered"])
 dense_and_sparse = pytest.mark.parametrize("kind", ["dense", "sparse"])
 
 
@@ -39,8 +48,16 @@ def test_output_and_max_logits(kind):
         assert_close(actual[0], expected)
 
 
-def test_sparse_output_indices_and_max_logits():
-    layer = random_layer(dataclasses.replace(SPARSE, sinks=True))
+def test_which_way_a_layer_attends():
+    assert trains_under_mask(SPARSE, 4, 16, 5) and not trains_under_mask(GATHERED, 4, 16, 5)
+    for heads in (2, 16, 128):
+        assert trains_under_mask(MLAConfig(), heads, 8192, 2048)
+        assert not trains_under_mask(MLAConfig(), heads, 131072, 2048)
+
+
+@masked_and_gathered
+def test_sparse_output_indices_and_max_logits(config):
+    layer = random_layer(dataclasses.replace(config, sinks=True))
     out, indices, max_logits = jax.device_get(layer(X, return_indices=True, return_max_logits=True))
     np.testing.assert_array_equal(np.tril(mask_of(indices[0])).sum(axis=1), np.arange(1, 17).clip(max=5))
     for actual, expected in zip(
@@ -49,9 +66,9 @@ def test_sparse_output_indices_and_max_logits():
         assert_close(actual[0], expected)
 
 
-def test_given_indices_reach_only_earlier_tokens_of_their_document():
-    layer = random_layer(SPARSE)
-    indices = np.tile([15, -1, 7, 0, 2**31 - 1, 9, 3], (1, 16, 1))
+@masked_and_gathered
+def test_given_indices_reach_only_earlier_tokens_of_their_document(config):
+    layer, indices = random_layer(config), np.tile([15, -1, 7, 0, 2**31 - 1, 9, 3], (1, 16, 1))
     visible = np.tril(mask_of(indices[0]) & (DOCUMENTS.T == DOCUMENTS))
     assert_close(
         layer(X, segment_ids=DOCUMENTS, indices=indices)[0], reference(layer, X[0], None, visible)[0]
@@ -104,9 +121,9 @@ def test_long_rope_goes_by_each_documents_own_length():
     assert_close(layer(X, positions=positions, segment_ids=ids), alone)
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize("kind", LAYERS)
 def test_permuted_tokens_give_the_permuted_output(kind):
-    layer = random_layer(CONFIGS[kind])
+    layer = random_layer(LAYERS[kind])
     expected = np.asarray(layer(X, segment_ids=DOCUMENTS))
     for order in (zigzag(16, 4), np.random.default_rng(0).permutation(16)):
         ids = (7 - DOCUMENTS)[:, order]
@@ -114,14 +131,97 @@ def test_permuted_tokens_give_the_permuted_output(kind):
         assert_close(out, expected[:, order])
 
 
-def test_indexer_learns_from_its_loss_alone(implementation):
+@functools.partial(jax.jit, static_argnames=("dense_warm_up", "deterministic"))
+def results_and_gradients(layer, x, **options):
+    def total(layer, x):
+        out, loss = layer(x, return_indexer_loss=True, **options)
+        return jnp.square(out.astype(jnp.float32)).sum() + loss.sum(), (out, loss)
+
+    gradients, results = jax.grad(total, (0, 1), has_aux=True)(layer, x)
+    return jax.tree.leaves((results, gradients))
+
+
+def assert_same_arrays(actual, expected, limit=1e-4):
+    for one, other in zip(actual, expected, strict=True):
+        one, other = (np.asarray(array, np.float32) for array in (one, other))
+        assert np.linalg.norm(one - other) <= limit * np.linalg.norm(other) + 1e-4
+
+
+@masked_and_gathered
+def test_warm_up_is_like_choosing_every_key(config):
+    layer, every_key = random_layer(config), np.tile(np.arange(16), (1, 16, 1))
+    warm_up = results_and_gradients(layer, X, segment_ids=DOCUMENTS, dense_warm_up=True)
+    assert_same_arrays(warm_up, results_and_gradients(layer, X, segment_ids=DOCUMENTS, indices=every_key))
+    assert_close(warm_up[0][0], reference(layer, X[0], None, np.tril(DOCUMENTS.T == DOCUMENTS))[0])
+
+
+def test_in_the_warm_up_a_layer_still_chooses_and_needs_no_choice():
+    layer = random_layer(SPARSE)
+    out, indices = layer(X, dense_warm_up=True, return_indices=True)
+    np.testing.assert_array_equal(indices, layer(X, return_indices=True)[1])
+    assert_close(layer(X, dense_warm_up=True, indices=indices), out)
+    shared = random_layer(SHARED)
+    assert_close(shared(X, dense_warm_up=True)[0], reference(shared, X[0])[0])
+
+
+@contextlib.contextmanager
+def attending(way):
+    """The way is chosen while tracing."""
+    with mock.patch.object(_training, "trains_under_mask", lambda *_: way == "masked"):
+        try:
+            yield
+        finally:
+            _training.attend.clear_cache()
+            results_and_gradients.clear_cache()
+
+
+def stored_layer(implementation):
     config, stored = read_fixture("deepseek_v32")
     options = {"config": config, "param_dtype": jnp.float32, "implementation": implementation}
-    layer = MultiHeadLatentAttention.from_pretrained(FIXTURES / "deepseek_v32.safetensors", 1, **options)
+    return MultiHeadLatentAttention.from_pretrained(
+        FIXTURES / "deepseek_v32.safetensors", 1, **options
+    ), stored["x"]
+
+
+def test_both_ways_agree_and_repeat(implementation):
+    layer, x = stored_layer(implementation)
+    found = []
+    for way in ("masked", "gathered"):
+        with attending(way):
+            first, second = (results_and_gradients(layer, x, deterministic=True) for _ in range(2))
+        jax.tree.map(np.testing.assert_array_equal, first, second)
+        found.append(first)
+    assert_same_arrays(*found, 0.03)
+
+
+@pytest.mark.parametrize("way", ["masked", "gathered"])
+def test_under_the_remat_policy_no_kernel_runs_twice(built_extension, way):
+    layer, x = stored_layer(None)
+    policy = jax.checkpoint_policies.save_only_these_names("jax_mla")
+
+    def kernel_calls(wrap):
+        step = jax.value_and_grad(
+            wrap(lambda layer: sum(y.astype(jnp.float32).var() for y in layer(x, return_indexer_loss=True)))
+        )
+        return count_kernels(step, layer)
+
+    with attending(way):
+        plain, rematerialised = (
+            kernel_calls(lambda f: f),
+            kernel_calls(functools.partial(jax.checkpoint, policy=policy)),
+        )
+    assert plain["jax_mla_score_gradients"] == 1
+    # A mask is packed again, which costs less than holding it.
+    assert {name for name in rematerialised - plain if "pack" not in name} == set()
+
+
+@pytest.mark.parametrize("dense_warm_up", [False, True])
+def test_indexer_learns_from_its_loss_alone(implementation, dense_warm_up):
+    layer, x = stored_layer(implementation)
 
     @jax.jit
     def step(layer):
-        loss_of = lambda layer: layer(stored["x"], return_indexer_loss=True)[1].mean()
+        loss_of = lambda layer: layer(x, return_indexer_loss=True, dense_warm_up=dense_warm_up)[1].mean()
         loss, gradients = jax.value_and_grad(loss_of)(layer)
         updated = jax.tree.map(lambda weight, gradient: weight - 0.3 * gradient, layer, gradients)
         return loss, hugging_face_weights(gradients), updated
@@ -176,6 +276,5 @@ def test_strict_modes(kind, mode):
     ],
 )
 def test_wrong_arguments(kind, options, error, message):
-    shared = dataclasses.replace(SPARSE, indexer=dataclasses.replace(SPARSE.indexer, shared=True))
     with pytest.raises(error, match=message):
-        random_layer(CONFIGS.get(kind, shared))(**{"x": X} | options)
+        random_layer(CONFIGS.get(kind, SHARED))(**{"x": X} | options)

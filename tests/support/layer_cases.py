@@ -18,8 +18,11 @@ FIXTURES = Path(__file__).parents[1] / "nnx" / "fixtures"
 
 DENSE = MLAConfig(16, heads=4, q_rank=12, kv_rank=8, nope_dim=4, rope_dim=4, value_dim=6, bias=True)
 SPARSE = dataclasses.replace(DENSE, indexer=IndexerConfig(heads=16, dim=8, topk=5))
+GATHERED = dataclasses.replace(SPARSE, nope_dim=256)
+"""Its heads are so wide that even short sequences gather their keys, where `SPARSE` takes a mask."""
 LOCAL = dataclasses.replace(DENSE, window=5, sinks=True)
 CONFIGS = {"dense": DENSE, "sparse": SPARSE, "local": LOCAL}
+LAYERS = CONFIGS | {"gathered": GATHERED}
 PAGE_SIZE, PAGES = 4, 16
 
 

@@ -18,7 +18,7 @@ from jax_mla.nnx._v4.cache import DeepseekV4Cache
 from jax_mla.nnx._v4.compressor import Compressor, Indexer
 from jax_mla.nnx._v4.config import DeepseekV4Config
 from jax_mla.nnx._v4.serving import attend_step
-from jax_mla.nnx._v4.training import attend_sequences
+from jax_mla.nnx._v4.training import Flags, attend_sequences
 from jax_mla.nnx._v4.weights import MARKERS, WEIGHT_AXES
 from jax_mla.nnx._weights import build_and_load
 
@@ -91,6 +91,8 @@ class DeepseekV4Attention(nnx.Module):
         positions: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
         return_indexer_loss: bool = False,
+        dense_warm_up: bool = False,
+        deterministic: bool = False,
     ) -> Any:
         """Attention over whole sequences, without a cache. Differentiable.
 
@@ -99,6 +101,9 @@ class DeepseekV4Attention(nnx.Module):
           positions: `[batch, len]`, for RoPE alone. By default they count from 0 in each document.
           segment_ids: `[batch, len]`. Each run of equal ids is a document of its own.
           return_indexer_loss: Also return `[batch, len]`, the KL divergence that trains the indexer.
+          dense_warm_up: The first stage of training an indexer. The layer attends to all complete entries,
+            and the indexer's loss runs over them all.
+          deterministic: Make all gradients bitwise repeatable.
 
         Returns:
           `[batch, len, hidden_size]`.
@@ -114,7 +119,8 @@ class DeepseekV4Attention(nnx.Module):
         if x.size == 0:
             out, loss = jnp.zeros_like(x, self.dtype), jnp.zeros(x.shape[:2], jnp.float32)
         else:
-            out, loss = attend_sequences(self, x, positions, segment_ids, return_indexer_loss)
+            flags = Flags(return_indexer_loss, dense_warm_up, deterministic)
+            out, loss = attend_sequences(self, x, positions, segment_ids, flags)
         return (out, loss) if return_indexer_loss else out
 
     def init_cache(

@@ -1,13 +1,13 @@
 """Attention over whole sequences, written for one shard of the batch, the sequence and the heads."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 import jax_mla
-from jax_mla.nnx._indexer import divergence
 from jax_mla.nnx._sequence import Documents, Shards
 from jax_mla.nnx._sharding import Layout
 from jax_mla.nnx._v4.compressor import Compressor, Groups
@@ -18,9 +18,15 @@ if TYPE_CHECKING:
     from jax_mla.nnx._v4.layer import DeepseekV4Attention
 
 
-@functools.partial(jax.jit, static_argnames="with_loss")
+class Flags(NamedTuple):
+    with_loss: bool
+    dense_warm_up: bool
+    deterministic: bool
+
+
+@functools.partial(jax.jit, static_argnames="flags")
 def attend_sequences(
-    layer: "DeepseekV4Attention", x: jax.Array, positions: Any, segment_ids: Any, with_loss: bool
+    layer: "DeepseekV4Attention", x: jax.Array, positions: Any, segment_ids: Any, flags: Flags
 ) -> tuple[jax.Array, jax.Array | None]:
     layout = Layout.for_training(x, layer.q_up.kernel[...], layer.mesh_axes)
     tokens, weights = layout.spec("batch", "sequence"), layout.weight_specs(layer, WEIGHT_AXES)
@@ -29,7 +35,7 @@ def attend_sequences(
         x, (positions, ids) = batch[0], Shards(layout.sequence).gather(batch[1:])
         length = x.shape[1] * layout.shards(layout.sequence)
         documents = Documents.of(jnp.zeros((len(x), length), jnp.int32), ids, permuted=False)
-        of_row = functools.partial(_attend_row, layer, layout, 1 if ids is None else length, with_loss)
+        of_row = functools.partial(_attend_row, layer, layout, 1 if ids is None else length, flags)
         return jax.vmap(of_row)(x, positions, documents)
 
     attend: Any = on_shard
@@ -58,7 +64,7 @@ def _attend_row(
     layer: "DeepseekV4Attention",
     layout: Layout,
     most_documents: int,
-    with_loss: bool,
+    flags: Flags,
     x: jax.Array,
     positions: jax.Array | None,
     documents: Documents,
@@ -78,21 +84,28 @@ def _attend_row(
         compress = functools.partial(_entries, shards, places, positions, entries_before)
         keys, first_entry = jnp.concatenate([keys, compress(layer.compressor, x)]), entries_before[first]
     width = len(keys) - length
+    for_loss: Any = {"starts": first_entry, "ends": first_entry + visible}
     if layer.indexer:
         # The indexer learns from its own loss, and teaches nothing else.
         x, q_latent = jax.lax.stop_gradient((x, q_latent))
         index_q, weights = layer.indexer(x, q_latent, own_positions)
-        for_indexer = index_q, compress(layer.indexer.compressor, x), weights
+        index_k = compress(layer.indexer.compressor, x)
+    if layer.indexer and not flags.dense_warm_up:
         (boundaries,) = jnp.nonzero(documents.starts, size=most_documents + 1, fill_value=length)
-        chosen = jax_mla.lightning_indexer(
-            *for_indexer,
+        chosen, scores = jax_mla.lightning_indexer(
+            index_q,
+            index_k,
+            weights,
             min(layer.indexer.sizes.topk, width),
             cu_seqlens_q=(boundaries - shards.rank * len(x)).clip(0, len(x)),
             cu_seqlens_kv=entries_before[boundaries],
             causal=False,
             ends=visible,
+            return_scores=True,
             **options,
         )
+        chosen = checkpoint_name(chosen, "jax_mla")
+        for_loss = {"indices": shifted(chosen, first_entry), "scores": scores}
 
     def attend(own: Queries) -> tuple[jax.Array, jax.Array]:
         out, _, lse = jax_mla.flash_mla_sparse_fwd(
@@ -103,6 +116,7 @@ def _attend_row(
             config.head_dim,
             layer.sinks[...],
             config.window + own.visible,
+            deterministic=flags.deterministic,
             **options,
         )
         return out, lse
@@ -110,13 +124,20 @@ def _attend_row(
     window = shifted(window_of(own_places, config.window), first)
     out, lse = in_blocks(attend, Queries(q, window, length + first_entry, visible, chosen), width)
     loss = None
-    if with_loss and chosen is not None:
-        entries = shifted(chosen, first_entry)
-        target = jax_mla.sparse_attention_probs(
-            q, keys[length:], entries, lse, config.softmax_scale, **options
+    if flags.with_loss:
+        loss = jax_mla.indexer_loss(
+            index_q,
+            index_k,
+            weights,
+            q,
+            keys[length:, None],
+            lse,
+            softmax_scale=config.softmax_scale,
+            axis_name=layout.heads,
+            deterministic=flags.deterministic,
+            **for_loss,
+            implementation=layer.implementation,
         )
-        scores = jax_mla.indexer_scores(*for_indexer, entries, **options)
-        loss = divergence(jax.lax.psum(target, layout.heads) if layout.heads else target, scores)
     return layer.reduce_groups(out, own_positions), loss
 
 

@@ -1,0 +1,1 @@
+"""The loss that teaches the indexer to imitate the attention."""
