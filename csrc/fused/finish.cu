@@ -46,7 +46,9 @@ int divide(Job& job) {
 
 }  // namespace
 
-void launch_finish_projections(std::span<const Projection> projections, ElementType element, Stream stream) {
+void launch_finish_projections(std::span<Projection> projections, ElementType element, Stream stream) {
+  // Rows take little time. After the products they would be a wave of their own.
+  std::ranges::stable_partition(projections, [](const Projection& own) { return own.k_up == nullptr; });
   Jobs jobs = {};
   bool is_plain = true;
   for (int i = 0; i < kMostProjections; ++i) {

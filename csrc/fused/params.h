@@ -64,7 +64,7 @@ struct Projection {
   bool gives_f32;
 };
 
-void launch_finish_projections(std::span<const Projection> projections, ElementType element, Stream stream);
+void launch_finish_projections(std::span<Projection> projections, ElementType element, Stream stream);
 
 struct Expansion {
   const void* latents;  // [tokens, heads, rank]
