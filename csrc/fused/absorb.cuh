@@ -12,10 +12,14 @@ namespace jax_mla {
 constexpr int kChunkColumns = 32;  // Two steps.
 constexpr int kWarpRanks = 16;
 constexpr int kPartRanks = kFusedThreads / kWarpThreads * kWarpRanks;
+constexpr int kStageTokens = 2 * kTileTokens;
+
+// What a thread's registers have room for.
+constexpr int widest_absorbed(int parts) { return parts == 1 ? kWidestAbsorbed : 128; }
 
 struct AbsorbScratch {
   // The spare vectors put neighbouring tokens in different banks.
-  Fragment queries[kMostBlockTokens][kWidestAbsorbed / kOctetColumns + 4];
+  Fragment queries[2][kStageTokens][kWidestAbsorbed / kOctetColumns + 4];
 };
 
 // sum += left * right over a chunk. `upper` and `lower` are this lane's columns of two rows, 8 apart.
@@ -28,82 +32,83 @@ __device__ inline void multiply_chunk(float* sum, const Fragment& upper, const F
                       right.word + i);
 }
 
-template <class Element, int kTermsAtOnce>
+// A block keeps `kParts` of a head's ranks, and streams its tokens past them.
+template <class Element, int kParts>
 __device__ inline void absorb(const Job& job, int block, AbsorbScratch& scratch) {
-  constexpr int kChunks = kWidestAbsorbed / kChunkColumns;
+  constexpr int kTiles = 2 * kParts, kChunks = widest_absorbed(kParts) / kChunkColumns;
   const int dim = job.first.dim, quarter = lane_index() % 4;
   const auto [rest, head] = job.by_heads.divide(block);
   const auto [token_group, rank_group] = job.by_rank_groups.divide(rest);
-  const int first_token = token_group * job.share.tokens,
-            tokens = min(job.share.tokens, job.tokens - first_token);
-  const int block_ranks = job.share.parts * kPartRanks,
-            end_rank = min((rank_group + 1) * block_ranks, job.rank);
-  int first_rank = rank_group * block_ranks + warp_index() * kWarpRanks;
+  const int first_token = token_group * job.share.tokens;
+  const int end_token = min(first_token + job.share.tokens, job.tokens);
+  const int first_rank = (rank_group * kPartRanks + warp_index() * kWarpRanks) * kParts;
 
-  // Dealing the ranks to two tiles in pairs gives each lane four consecutive results.
-  const auto for_each_vector = [&](int first_rank, auto body) {
+  // Dealing the ranks to the tiles in pairs gives each lane consecutive results.
+  Fragment weights[kTiles][kChunks] = {};
 #pragma unroll
-    for (int tile = 0; tile < 2; ++tile) {
-      const int rank = first_rank + lane_row() / 2 * 4 + 2 * tile + lane_row() % 2;
-      const Element* row = static_cast<const Element*>(job.k_up) + (int64_t{rank} * job.heads + head) * dim;
+  for (int tile = 0; tile < kTiles; ++tile) {
+    const int rank = first_rank + (lane_row() / 2 * kTiles + tile) * 2 + lane_row() % 2;
+    const Element* row = static_cast<const Element*>(job.k_up) + (int64_t{rank} * job.heads + head) * dim;
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        if (first_rank < end_rank && chunk * kChunkColumns < dim)
-          body(tile, chunk, row + chunk * kChunkColumns + quarter * kOctetColumns);
-      }
-    }
-  };
-  Fragment weights[2][kChunks] = {};
-  const auto load = [&](int tile, int chunk, const Element* source) {
-    weights[tile][chunk] = load_vector(source);
-  };
-  const auto prefetch = [](int, int, const Element* source) { prefetch_line(source); };
-  for_each_vector(first_rank, load);
-#pragma unroll 1
-  for (int later = first_rank + kPartRanks; later < end_rank; later += kPartRanks)
-    for_each_vector(later, prefetch);
-
-  constexpr int kTokenThreads = kFusedThreads / kTileTokens;
-#pragma unroll 1
-  for (int octet = threadIdx.x % kTokenThreads; octet * kOctetColumns < dim; octet += kTokenThreads) {
-#pragma unroll 1
-    for (int token = threadIdx.x / kTokenThreads; token < tokens; token += kTileTokens) {
-      const int column = octet * kOctetColumns;
-      if (job.first.is_f32) {
-        scratch.queries[token][octet] = rounded<Element>(
-            load_octet<Element, kTermsAtOnce>(job.first, job.tokens, first_token + token, head, column));
-      } else {
-        const auto* queries = static_cast<const Element*>(job.first.data);
-        copy_vector_async(shared_address(&scratch.queries[token][octet]),
-                          queries + job.first.index(first_token + token, head, column));
-      }
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (first_rank < job.rank && chunk * kChunkColumns < dim)
+        weights[tile][chunk] = load_vector(row + chunk * kChunkColumns + quarter * kOctetColumns);
     }
   }
-  wait_for_all_copies();
-  __syncthreads();
 
+  const auto load_queries = [&](int first, int stage) {
+    constexpr int kTokenThreads = kFusedThreads / kTileTokens;
+    const int tokens = min(kStageTokens, end_token - first);
 #pragma unroll 1
-  for (; first_rank < end_rank; first_rank += kPartRanks, for_each_vector(first_rank, load)) {
+    for (int token = threadIdx.x / kTokenThreads; token < tokens; token += kTileTokens) {
 #pragma unroll 1
-    for (int token = lane_row(); token - lane_row() < tokens; token += kTileTokens) {
-      float sums[2][4] = {};
+      for (int octet = threadIdx.x % kTokenThreads; octet * kOctetColumns < dim; octet += kTokenThreads) {
+        Fragment& target = scratch.queries[stage][token][octet];
+        const int column = octet * kOctetColumns;
+        if (job.first.is_f32) {
+          target = rounded<Element>(
+              load_octet<Element, 4 / kParts>(job.first, job.tokens, first + token, head, column));
+        } else {
+          const auto* queries = static_cast<const Element*>(job.first.data);
+          copy_vector_async(shared_address(&target), queries + job.first.index(first + token, head, column));
+        }
+      }
+    }
+  };
+
+  // The first round only loads.
+#pragma unroll 1
+  for (int first = first_token - kStageTokens, stage = 1; first < end_token;
+       first += kStageTokens, stage ^= 1) {
+    wait_for_all_copies();
+    __syncthreads();
+    load_queries(first + kStageTokens, stage ^ 1);
+    if (first < first_token || first_rank >= job.rank) continue;
+#pragma unroll 1
+    for (int token = lane_row(); token - lane_row() < min(kStageTokens, end_token - first);
+         token += kTileTokens) {
+      float sums[kTiles][4] = {};
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         if (chunk * kChunkColumns >= dim) break;
-        const Fragment upper = scratch.queries[token][4 * chunk + quarter];
-        const Fragment lower = scratch.queries[token + 8][4 * chunk + quarter];
+        const Fragment upper = scratch.queries[stage][token][4 * chunk + quarter];
+        const Fragment lower = scratch.queries[stage][token + 8][4 * chunk + quarter];
 #pragma unroll
-        for (int tile = 0; tile < 2; ++tile)
+        for (int tile = 0; tile < kTiles; ++tile)
           multiply_chunk<Element>(sums[tile], upper, lower, weights[tile][chunk]);
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        if (token + 8 * half >= tokens) continue;
-        const int64_t row = int64_t{first_token + token + 8 * half} * job.heads + head;
-        reinterpret_cast<uint2*>(reinterpret_cast<Element*>(job.cache.data) + row * job.rank +
-                                 first_rank)[quarter] = {
-            pack<Element>(sums[0][2 * half], sums[0][2 * half + 1]),
-            pack<Element>(sums[1][2 * half], sums[1][2 * half + 1])};
+        const int own = first + token + 8 * half;
+        struct alignas(4 * kTiles) Pairs {
+          uint32_t word[kTiles];
+        } pairs;
+#pragma unroll
+        for (int tile = 0; tile < kTiles; ++tile)
+          pairs.word[tile] = pack<Element>(sums[tile][2 * half], sums[tile][2 * half + 1]);
+        Element* row =
+            reinterpret_cast<Element*>(job.cache.data) + (int64_t{own} * job.heads + head) * job.rank;
+        if (own < end_token) reinterpret_cast<Pairs*>(row + first_rank)[quarter] = pairs;
       }
     }
   }

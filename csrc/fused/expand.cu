@@ -118,8 +118,7 @@ __global__ void __launch_bounds__(kFusedThreads, 2)
 
 void launch_expand_values(const Expansion& call, ElementType element, Stream stream) {
   const int parts = call.dim / kPartColumns;
-  Share share = Share::of(call.tokens, call.heads, parts);
-  share.parts = std::min(share.parts, 2 - parts % 2);
+  const Share share = Share::of(call.tokens, call.heads, parts, parts % 2 == 0);
   const auto kernel = element == ElementType::kBf16
                           ? (share.parts == 1 ? expand_values<Bf16, 1> : expand_values<Bf16, 2>)
                           : (share.parts == 1 ? expand_values<Fp16, 1> : expand_values<Fp16, 2>);

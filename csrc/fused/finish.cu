@@ -25,9 +25,12 @@ __global__ void __launch_bounds__(kFusedThreads, kPlain ? 4 : 2)
     if (blockIdx.x >= jobs.first_block[i]) index = i, first_block = jobs.first_block[i];
   }
   const Job& job = jobs.job[index];
-  if (!kPlain && job.k_up != nullptr)
-    return absorb<Element, 4>(job, blockIdx.x - first_block, scratch.absorb);
-  finish_rows<Element, kPlain ? 1 : 8>(job, blockIdx.x - first_block, scratch.rows);
+  const int block = blockIdx.x - first_block;
+  if (!kPlain && job.k_up != nullptr) {
+    return job.share.parts == 1 ? absorb<Element, 1>(job, block, scratch.absorb)
+                                : absorb<Element, 2>(job, block, scratch.absorb);
+  }
+  finish_rows<Element, kPlain ? 1 : 8>(job, block, scratch.rows);
 }
 
 // Returns how many blocks it takes.
@@ -35,7 +38,7 @@ int divide(Job& job) {
   job.by_heads = Divisor(job.heads);
   if (job.k_up != nullptr) {
     const int parts = ceil_div(job.rank, kPartRanks);
-    job.share = Share::of(job.tokens, job.heads, parts);
+    job.share = Share::of(job.tokens, job.heads, parts, job.dim() <= widest_absorbed(2));
     job.by_rank_groups = Divisor(ceil_div(parts, job.share.parts));
     return job.share.blocks(job.tokens, job.heads, parts);
   }

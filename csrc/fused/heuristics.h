@@ -10,20 +10,16 @@ namespace jax_mla {
 constexpr int kFusedThreads = 256;
 constexpr int kTileTokens = 16;  // The rows of one tensor-core product.
 
-constexpr int kMostBlockTokens = 64;
-
-// How a product by head is divided. A matrix has `parts`, each of which fills a block's registers.
+// How a product by head is divided. A block keeps one or two of a matrix's `parts` in its registers.
 struct Share {
   int tokens, parts;  // Of one block.
 
-  // The smallest for which all blocks run at once. More tokens come first, which reads the matrices less
-  // often.
-  static Share of(int tokens, int heads, int parts) {
-    Share share = {kTileTokens, 1};
-    const auto is_too_small = [&] { return share.blocks(tokens, heads, parts) > 2 * multiprocessor_count(); };
-    while (share.tokens < std::min(tokens, kMostBlockTokens) && is_too_small()) share.tokens *= 2;
-    while (share.parts < parts && is_too_small()) share.parts *= 2;
-    return share;
+  // As many blocks as can run at once. Each reads its parts once, so it takes all the tokens that it can.
+  static Share of(int tokens, int heads, int parts, bool may_take_two) {
+    const int resident = 2 * multiprocessor_count();
+    const bool takes_two = may_take_two && Share{2 * kTileTokens, 1}.blocks(tokens, heads, parts) > resident;
+    const int token_groups = std::max(resident / (heads * ceil_div(parts, 1 + takes_two)), 1);
+    return {ceil_div(tokens, token_groups * kTileTokens) * kTileTokens, 1 + takes_two};
   }
 
   int blocks(int all_tokens, int heads, int all_parts) const {

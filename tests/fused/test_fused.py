@@ -65,7 +65,7 @@ def test_columns_of_partial_sums(implementation, terms):
 @pytest.mark.parametrize("dtype", [BF16, np.float16])
 @pytest.mark.parametrize(
     ("tokens", "heads", "rank", "dim"),
-    [(1, 16, 512, 128), (50, 5, 256, 64), (17, 1, 96, 192), (200, 40, 512, 32)],
+    [(1, 16, 512, 128), (50, 5, 256, 64), (17, 1, 96, 192), (200, 40, 512, 32), (75, 140, 160, 64)],
 )
 def test_absorption_and_expansion(implementation, dtype, tokens, heads, rank, dim):
     q, up = normal(tokens, heads, dim, dtype=dtype), normal(rank, heads, dim, dtype=dtype)
