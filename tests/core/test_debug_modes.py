@@ -88,10 +88,18 @@ def calls(implementation):
             jax_mla.lightning_indexer(heads, written, weights, 3, cu_seqlens_q=cu, **paged, **options),
         )
 
-    return {call.__name__: call for call in (decode, prefill, sparse, cache_and_indexer)}
+    rotation, k_up = jax_mla.Rotation(floats(4, 16), floats(4, 16)), floats(32, 2, 128)
+
+    def fused():
+        queries, written = jax_mla.concat_and_cache_mla_rope_fused(
+            (heads, heads), keys, None, cache, slots, rotation, kv_norm=jax_mla.Norm(), k_up=k_up, **options
+        )
+        return queries, written, jax_mla.expand_values(queries[0], k_up, **options)
+
+    return {call.__name__: call for call in (decode, prefill, sparse, fused, cache_and_indexer)}
 
 
-@pytest.mark.parametrize("name", ["decode", "prefill", "sparse", "cache_and_indexer"])
+@pytest.mark.parametrize("name", ["decode", "prefill", "sparse", "fused", "cache_and_indexer"])
 @pytest.mark.parametrize("mode", MODES)
 def test_results_are_the_same(implementation, mode, name):
     call = calls(implementation)[name]
