@@ -5,7 +5,7 @@
 namespace jax_mla {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;  // One warp for each scheduler, where a step writes few rows.
 
 // A row is padded to a multiple of 8 threads, so that a scale's threads never straddle two warps.
 struct Place {

@@ -43,9 +43,11 @@ struct StoredOctet {
     return {load_vector(source), is_f32 ? load_vector(source + sizeof(Fragment)) : Fragment{}};
   }
 
+  __device__ const Octet& floats() const { return reinterpret_cast<const Octet&>(*this); }
+
   template <class Element>
   __device__ Octet values(bool is_f32) const {
-    return is_f32 ? reinterpret_cast<const Octet&>(*this) : widened<Element>(low);
+    return is_f32 ? floats() : widened<Element>(low);
   }
 };
 
@@ -67,7 +69,7 @@ __device__ inline Octet load_octet(const Columns& columns, int tokens, int token
     }
 #pragma unroll
     for (const StoredOctet& term : terms) {
-      const Octet values = term.values<Element>(true);
+      const Octet values = term.floats();
 #pragma unroll
       for (int i = 0; i < kOctetColumns; ++i) sum.value[i] += values.value[i];
     }

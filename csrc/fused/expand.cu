@@ -4,6 +4,7 @@
 // through shared memory.
 #include "common/launch.cuh"
 #include "fused/absorb.cuh"
+#include "fused/prefetch.cuh"
 
 namespace jax_mla {
 namespace {
@@ -14,8 +15,9 @@ constexpr int kWarpChunks = kLargestRank / kChunkColumns / kWarps;
 
 template <class Element, int kParts>
 __global__ void __launch_bounds__(kFusedThreads, 2)
-    expand_values(const Expansion call, const int block_tokens) {
+    expand_values(const Expansion call, const int block_tokens, const Prefetch prefetch) {
   __shared__ Octet partial[kParts][kWarps][kTileTokens][kPartColumns / kOctetColumns];
+  if (prefetch.owns_block()) return prefetch.run();
   const int row_columns = call.heads * call.dim, column_groups = row_columns / (kParts * kPartColumns);
   const int first_column = blockIdx.x % column_groups * kParts * kPartColumns, head = first_column / call.dim;
   const int first_token = blockIdx.x / column_groups * block_tokens;
@@ -116,14 +118,14 @@ __global__ void __launch_bounds__(kFusedThreads, 2)
 
 }  // namespace
 
-void launch_expand_values(const Expansion& call, ElementType element, Stream stream) {
+void launch_expand_values(const Expansion& call, Bytes to_prefetch, ElementType element, Stream stream) {
   const int parts = call.dim / kPartColumns;
   const Share share = Share::of(call.tokens, call.heads, parts, parts % 2 == 0);
   const auto kernel = element == ElementType::kBf16
                           ? (share.parts == 1 ? expand_values<Bf16, 1> : expand_values<Bf16, 2>)
                           : (share.parts == 1 ? expand_values<Fp16, 1> : expand_values<Fp16, 2>);
-  launch(kernel, {share.blocks(call.tokens, call.heads, parts), kFusedThreads, stream}, ordinary(), call,
-         share.tokens);
+  const Prefetch prefetch = Prefetch::of(to_prefetch, share.blocks(call.tokens, call.heads, parts));
+  launch(kernel, {prefetch.all_blocks(), kFusedThreads, stream}, ordinary(), call, share.tokens, prefetch);
 }
 
 }  // namespace jax_mla

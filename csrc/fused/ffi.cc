@@ -89,20 +89,28 @@ class ProjectionReader {
   const std::string suffix;
 };
 
+Bytes to_prefetch(Call& call) {
+  const Array array = call.optional_operand("prefetch");
+  return {static_cast<const uint8_t*>(array.data),
+          array.is_present() ? array.size(0) * ffi::ByteWidth(array.dtype) : 0};
+}
+
 void finish_projections(Call& call) {
   std::vector<Projection> projections;
   for (int i = 0; i < std::min(call.attribute<int>("count"), kMostProjections); ++i)
     projections.push_back(ProjectionReader(call, i).read());
   const auto element =
       enum_named<ElementType>(call.attribute<std::string_view>("dtype"), {"bfloat16", "float16"});
-  launch_finish_projections(projections, element, call.stream());
+  const Bytes later = to_prefetch(call);
+  launch_finish_projections(projections, later, element, call.stream());
 }
 
 void expand_values(Call& call) {
   const Array latents = call.operand("latents"), v_up = call.operand("v_up"), values = call.result("values");
+  const Bytes later = to_prefetch(call);
   launch_expand_values(
       {latents.data, v_up.data, values.data, latents.size(0), v_up.size(1), v_up.size(0), v_up.size(2)},
-      latents.element(), call.stream());
+      later, latents.element(), call.stream());
 }
 
 const Exports kExports([](nb::module_& module) {
@@ -111,7 +119,6 @@ const Exports kExports([](nb::module_& module) {
   module.attr("limits")["most_projections"] = kMostProjections;
   module.attr("limits")["widest_row"] = kWidestRow;
   module.attr("limits")["widest_absorbed"] = kWidestAbsorbed;
-  module.attr("limits")["members_at_once"] = kMembersAtOnce;
   module.attr("limits")["largest_rank"] = kLargestRank;
 });
 

@@ -1,24 +1,33 @@
 // One launch for all that follows a product. Each projection has a range of the blocks.
+#include <array>
+#include <utility>
+
 #include "common/launch.cuh"
 #include "fused/absorb.cuh"
+#include "fused/prefetch.cuh"
 
 namespace jax_mla {
 namespace {
 
 struct Jobs {
-  int first_block[kMostProjections + 1];
+  int first_block[kMostProjections];
+  Prefetch prefetch;
   Job job[kMostProjections];
 };
 
-// Without partial sums, pooling and absorption, a thread needs few registers, and long calls gain from more
-// blocks.
-template <class Element, bool kPlain>
-__global__ void __launch_bounds__(kFusedThreads, kPlain ? 4 : 2)
+// What a kernel can do besides plain rows. Code that a small launch jumps over would cost it cache misses.
+// The last three can add up partial sums too.
+enum Extra { kNothing, kSums, kPooling, kAbsorption, kWideAbsorption };
+
+template <class Element, Extra kExtra>
+__global__ void __launch_bounds__(kFusedThreads, kExtra == kNothing ? 4 : 2)
     finish_projections(const __grid_constant__ Jobs jobs) {
+  constexpr bool kAbsorbs = kExtra >= kAbsorption;
   __shared__ union {
     RowScratch rows;
-    AbsorbScratch absorb;
+    std::conditional_t<kAbsorbs, AbsorbScratch, NoShared> absorb;
   } scratch;
+  if (jobs.prefetch.owns_block()) return jobs.prefetch.run();
   int index = 0, first_block = 0;
 #pragma unroll
   for (int i = 1; i < kMostProjections; ++i) {
@@ -26,12 +35,19 @@ __global__ void __launch_bounds__(kFusedThreads, kPlain ? 4 : 2)
   }
   const Job& job = jobs.job[index];
   const int block = blockIdx.x - first_block;
-  if (!kPlain && job.k_up != nullptr) {
-    return job.share.parts == 1 ? absorb<Element, 1>(job, block, scratch.absorb)
-                                : absorb<Element, 2>(job, block, scratch.absorb);
+  if constexpr (kAbsorbs) {
+    if (job.k_up != nullptr)
+      return absorb<Element, kExtra == kAbsorption ? 1 : 2>(job, block, scratch.absorb);
   }
-  finish_rows<Element, kPlain ? 1 : 8>(job, block, scratch.rows);
+  constexpr int kTermsAtOnce = kExtra == kNothing ? 1 : kExtra == kSums ? 8 : 4;
+  finish_rows<Element, kTermsAtOnce, kExtra == kPooling>(job, block, scratch.rows);
 }
+
+template <class Element>
+constexpr std::array kKernels = {finish_projections<Element, kNothing>, finish_projections<Element, kSums>,
+                                 finish_projections<Element, kPooling>,
+                                 finish_projections<Element, kAbsorption>,
+                                 finish_projections<Element, kWideAbsorption>};
 
 // Returns how many blocks it takes.
 int divide(Job& job) {
@@ -43,29 +59,38 @@ int divide(Job& job) {
     return job.share.blocks(job.tokens, job.heads, parts);
   }
   job.by_row_threads = Divisor(threads_per_row(job.dim()));
-  job.rows_per_block = kFusedThreads / job.by_row_threads.value;
+  job.rows_per_block = job.pooling.members != nullptr ? 1 : kFusedThreads / job.by_row_threads.value;
   return ceil_div(job.tokens * job.heads, job.rows_per_block);
+}
+
+Extra extra_of(const Job& job) {
+  if (job.k_up != nullptr) return job.share.parts == 1 ? kAbsorption : kWideAbsorption;
+  if (job.pooling.members != nullptr) return kPooling;
+  return job.first.terms > 1 || job.second.terms > 1 ? kSums : kNothing;
 }
 
 }  // namespace
 
-void launch_finish_projections(std::span<Projection> projections, ElementType element, Stream stream) {
+void launch_finish_projections(std::span<Projection> projections, Bytes to_prefetch, ElementType element,
+                               Stream stream) {
   // Rows take little time. After the products they would be a wave of their own.
   std::ranges::stable_partition(projections, [](const Projection& own) { return own.k_up == nullptr; });
   Jobs jobs = {};
-  bool is_plain = true;
-  for (int i = 0; i < kMostProjections; ++i) {
-    jobs.first_block[i + 1] = jobs.first_block[i];
-    if (i >= std::ssize(projections)) continue;
-    Job& job = jobs.job[i] = {projections[i]};
-    jobs.first_block[i + 1] += divide(job);
-    is_plain &= job.first.terms <= 1 && job.second.terms <= 1 && job.pooling.members == nullptr &&
-                job.k_up == nullptr;
+  std::ranges::fill(jobs.first_block, INT32_MAX);
+  Extra extra = kNothing;
+  int count = 0, blocks = 0;
+  for (; count < std::ssize(projections); ++count) {
+    Job& job = jobs.job[count] = {projections[count]};
+    const int own_blocks = divide(job);
+    if (std::min(extra, extra_of(job)) > kSums && extra_of(job) != extra) break;  // No kernel does both.
+    extra = std::max(extra, extra_of(job));
+    jobs.first_block[count] = std::exchange(blocks, blocks + own_blocks);
   }
-  const auto kernel = element == ElementType::kBf16
-                          ? (is_plain ? finish_projections<Bf16, true> : finish_projections<Bf16, false>)
-                          : (is_plain ? finish_projections<Fp16, true> : finish_projections<Fp16, false>);
-  launch(kernel, {jobs.first_block[kMostProjections], kFusedThreads, stream}, ordinary(), jobs);
+  jobs.prefetch = Prefetch::of(to_prefetch, blocks);
+  launch((element == ElementType::kBf16 ? kKernels<Bf16> : kKernels<Fp16>)[extra],
+         { jobs.prefetch.all_blocks(), kFusedThreads, stream }, ordinary(), jobs);
+  if (count < std::ssize(projections))
+    launch_finish_projections(projections.subspan(count), {}, element, stream);
 }
 
 }  // namespace jax_mla

@@ -10,6 +10,12 @@ namespace jax_mla {
 constexpr int kFusedThreads = 256;
 constexpr int kTileTokens = 16;  // The rows of one tensor-core product.
 
+// A kernel does not end before its prefetches have started, so it takes what arrives in the time that it runs
+// anyway. One that fills the GPU has no such time.
+inline int prefetched_bytes(int working_blocks) {
+  return working_blocks <= multiprocessor_count() ? 7 << 20 : 0;
+}
+
 // How a product by head is divided. A block keeps one or two of a matrix's `parts` in its registers.
 struct Share {
   int tokens, parts;  // Of one block.

@@ -11,7 +11,8 @@ constexpr int kMostProjections = 6;  // In one launch.
 constexpr int kWidestRow = 2048;
 constexpr int kWidestAbsorbed = 192;  // Of a query's nope part.
 constexpr int kLargestRank = 512;     // Of the values that are expanded.
-constexpr int kMembersAtOnce = 4;     // A pooling's ratio is a multiple of it.
+
+using Bytes = std::span<const uint8_t>;
 
 // Columns of a product. They are the sum of `terms` arrays `[tokens, width]`, and start at `data` in the
 // first.
@@ -64,7 +65,8 @@ struct Projection {
   bool gives_f32;
 };
 
-void launch_finish_projections(std::span<Projection> projections, ElementType element, Stream stream);
+void launch_finish_projections(std::span<Projection> projections, Bytes to_prefetch, ElementType element,
+                               Stream stream);
 
 struct Expansion {
   const void* latents;  // [tokens, heads, rank]
@@ -73,6 +75,6 @@ struct Expansion {
   int tokens, heads, rank, dim;
 };
 
-void launch_expand_values(const Expansion& expansion, ElementType element, Stream stream);
+void launch_expand_values(const Expansion& expansion, Bytes to_prefetch, ElementType element, Stream stream);
 
 }  // namespace jax_mla

@@ -70,7 +70,7 @@ struct Turn {
 
   // `rope` holds the row's columns that rotate.
   __device__ Octet apply(const Rotation& rotation, const Octet& own, const Octet* rope) const {
-    const Octet c = cos.values<Bf16>(true), s = sin.values<Bf16>(true);
+    const Octet c = cos.floats(), s = sin.floats();
     Octet turned;
     if (rotation.pairing == Rotation::kInterleaved) {
 #pragma unroll
@@ -94,8 +94,9 @@ struct Turn {
   }
 };
 
-template <class Element, int kTermsAtOnce>
+template <class Element, int kTermsAtOnce, bool kPools>
 __device__ inline void finish_rows(const Job& job, int block, RowScratch& scratch) {
+  __shared__ PartialMean partial_means[kPools ? kFusedThreads : 1];
   const auto [row_in_block, thread] = job.by_row_threads.divide(threadIdx.x);
   const int row = block * job.rows_per_block + row_in_block, column = thread * kOctetColumns;
   const auto [token, head] = job.by_heads.divide(row);
@@ -105,11 +106,7 @@ __device__ inline void finish_rows(const Job& job, int block, RowScratch& scratc
   const Norm& norm = job.norm;
   const Rotation& rotation = job.rotation;
 
-  // Pooling needs most of the registers, so it comes first.
-  const bool pools = kTermsAtOnce > 1 && job.pooling.members != nullptr;
-  Octet own = {};
-  if (pools && exists) own = pool_octet(job.first, job.pooling, token, column);
-  // Everything else is requested before anything is used, so a block waits for memory once.
+  // Everything is requested before anything is used, so a block waits for memory once.
   const int slot = !has_row ? -1 : job.slots == nullptr ? token : __ldca(job.slots + token);
   StoredOctet weight = {}, bias = {};
   if (in_first && norm.weight != nullptr) weight = StoredOctet::load(norm.weight, column, norm.is_f32);
@@ -117,7 +114,11 @@ __device__ inline void finish_rows(const Job& job, int block, RowScratch& scratc
   const bool turns = has_row && static_cast<unsigned>(column - rotation.start) < 2 * rotation.pairs;
   Turn turn = {};
   if (turns) turn.load(rotation, token, column - rotation.start);
-  if (exists && !pools) {
+  Octet own = {};
+  if (kPools && job.pooling.members != nullptr) {
+    own = pool_octet(job.first, job.pooling, block, row_in_block, job.by_row_threads.value, column,
+                     partial_means);
+  } else if (exists) {
     own = load_octet<Element, kTermsAtOnce>(in_first ? job.first : job.second, job.tokens, token, head,
                                             in_first ? column : column - job.first.dim);
   }

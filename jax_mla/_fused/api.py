@@ -12,6 +12,7 @@ from jax_mla._cache.checks import cache_array, cache_scale
 from jax_mla._cache.formats import format_of
 from jax_mla._core import checks, extension
 from jax_mla._core.backend import Backend, Implementation, choose_backend
+from jax_mla._core.mesh import may_be_sharded
 from jax_mla._core.softmax import common_dtype
 from jax_mla._fused import cuda, op
 from jax_mla._fused.arguments import Columns, Norm, Pairing, Pooled, Projection, Rotation, Values
@@ -73,28 +74,34 @@ def concat_and_cache_mla_rope_fused(
 
 
 def finish_projections(
-    *projections: Projection, implementation: Implementation | None = None
+    *projections: Projection, prefetch: ArrayLike | None = None, implementation: Implementation | None = None
 ) -> tuple[jax.Array, ...]:
     """Takes the steps of up to six projections in one kernel. More take further launches.
 
     Args:
       *projections: Each says what follows a product: a norm, RoPE, absorption or a cache write.
+      prefetch: Weights that a later kernel will read. A small call starts to bring them into the GPU's cache.
       implementation: `"cuda"`, `"xla"`, or None for the kernel where it can run.
 
     Returns:
       For each projection its finished values, or its updated cache: in place if that is donated.
     """
-    return _finish({f"projection {i}": own for i, own in enumerate(projections)}, implementation)
+    return _finish({f"projection {i}": own for i, own in enumerate(projections)}, implementation, prefetch)
 
 
 def expand_values(
-    latents: ArrayLike, v_up: ArrayLike, *, implementation: Implementation | None = None
+    latents: ArrayLike,
+    v_up: ArrayLike,
+    *,
+    prefetch: ArrayLike | None = None,
+    implementation: Implementation | None = None,
 ) -> jax.Array:
     """Turns attention's output over latent rows into each head's values.
 
     Args:
       latents: `[tokens, heads, rank]` or `[batch, q_len, heads, rank]`.
       v_up: `[rank, heads, dim]`. It is rounded to the dtype of `latents`.
+      prefetch: As in `finish_projections`: the weights of the output's product.
       implementation: `"cuda"`, `"xla"`, or None for the kernel where it can run.
 
     Returns:
@@ -107,7 +114,8 @@ def expand_values(
     *leading, heads, rank = latents.shape
     v_up = checks.float_array("v_up", v_up, "rank heads dim", rank=rank, heads=heads)
     operands = ExpandOperands(latents=jax.lax.collapse(latents, 0, -2), v_up=v_up)
-    values = op.expand_values(operands, _backend(implementation, cuda.why_no_expansion(operands)))
+    backend = _backend(implementation, cuda.why_no_expansion(operands))
+    values = op.expand_values(operands.replace(prefetch=_hint(prefetch, operands)), backend)
     return values.reshape(*leading, *v_up.shape[1:])
 
 
@@ -118,16 +126,32 @@ def _backend(implementation: Implementation | None, why_unsupported: str | None)
     return choose_backend(implementation, lambda: why_unsupported)
 
 
+def _hint(prefetch: ArrayLike | None, operands: Any) -> jax.Array | None:
+    """Left out wherever passing it could cost a copy."""
+    if prefetch is None:
+        return None
+    array = checks.float_array("prefetch", prefetch)
+    is_free = isinstance(array, jax.core.Tracer) and not may_be_sharded((array, operands))
+    return (
+        array.ravel() if is_free and extension.takes_hopper() and 0 < array.size <= checks.INT32_MAX else None
+    )
+
+
 class _Checked(NamedTuple):
     operands: ProjectionOperands
     settings: ProjectionSettings
     lacks_heads: bool
 
 
-def _finish(projections: dict[str, Projection], implementation: Implementation | None) -> Any:
+def _finish(
+    projections: dict[str, Projection],
+    implementation: Implementation | None,
+    prefetch: ArrayLike | None = None,
+) -> Any:
     checked = [_checked(name, projection) for name, projection in projections.items()]
+    group = [own.operands for own in checked]
     results = op.finish_projections(
-        tuple(own.operands for own in checked),
+        (*(first.replace(prefetch=_hint(prefetch, group)) for first in group[:1]), *group[1:]),
         tuple(own.settings for own in checked),
         tuple(_backend(implementation, cuda.why_unsupported(*own[:2])) for own in checked),
     )

@@ -34,6 +34,8 @@ class ProjectionOperands(Operands):
     cache: jax.Array | None = operand(jnp.number, CACHE_AXES, default=None)
     slots: jax.Array | None = operand(jnp.int32, "tokens", default=None)
     scale: jax.Array | None = operand(jnp.float32, "one", default=None)
+    prefetch: jax.Array | None = operand(jnp.number, "size", default=None)
+    """A hint for the whole launch, from its first projection."""
 
     def tokens_and_heads(self) -> tuple[int, ...]:
         return self.first.shape[1:3] if self.members is None else (len(self.members), 1)
@@ -61,3 +63,4 @@ class ProjectionSettings(NamedTuple):
 class ExpandOperands(Operands):
     latents: jax.Array = operand(jnp.floating, "tokens heads rank")
     v_up: jax.Array = operand(jnp.floating, "rank heads dim")
+    prefetch: jax.Array | None = operand(jnp.number, "size", default=None)

@@ -16,7 +16,6 @@ MOST_PROJECTIONS = 6
 WIDEST_ROW = 2048
 WIDEST_ABSORBED = 192
 LARGEST_RANK = 512
-MEMBERS_AT_ONCE = 4
 _OCTET, _CHUNK = 8, 32  # The columns that a thread reads at once, and that a warp multiplies at once.
 
 
@@ -43,10 +42,8 @@ def why_unsupported(operands: ProjectionOperands, settings: ProjectionSettings) 
         return "the kernel takes no empty arrays"
     if math.prod(operands.tokens_and_heads()) * settings.cuts[0].heads > INT32_MAX // 2:
         return f"the kernel takes up to {INT32_MAX // 2:,} rows"
-    if (bias := operands.gate_bias) is not None and (
-        operands.first.dtype != jnp.float32 or len(bias) % MEMBERS_AT_ONCE
-    ):
-        return f"the kernel pools a float32 state, with a ratio that is a multiple of {MEMBERS_AT_ONCE}"
+    if operands.members is not None and operands.first.dtype != jnp.float32:
+        return "the kernel pools only a float32 state"
     if operands.k_up is not None:
         rank, _, dim = operands.k_up.shape
         if settings.norm != "none" or {"cos", "second", "members"} & operands.arrays().keys():
@@ -67,7 +64,7 @@ def why_unsupported(operands: ProjectionOperands, settings: ProjectionSettings) 
 
 
 def _arrays(operands: ProjectionOperands, settings: ProjectionSettings, dtype: str) -> dict[str, jax.Array]:
-    arrays = operands.arrays()
+    arrays = operands.replace(prefetch=None).arrays()
     dtypes = dict.fromkeys(("cos", "sin", "gate_bias"), "float32") | {"k_up": dtype}
     if {arrays[name].dtype.name for name in ("weight", "bias") if name in arrays} != {dtype}:
         dtypes |= dict.fromkeys(("weight", "bias"), "float32")
@@ -104,7 +101,7 @@ def finish_projections(
 ) -> tuple[jax.Array, ...]:
     """One launch. Each name ends in its projection's number."""
     (dtype,) = set().union(*map(narrow_dtypes, operands, settings)) or {"bfloat16"}
-    arrays: dict[str, jax.Array] = {}
+    arrays = {"prefetch": operands[0].prefetch}
     results = {}
     attributes: dict[str, Attribute] = {"count": len(operands), "dtype": dtype}
     for i, projection in enumerate(zip(operands, settings, strict=True)):
@@ -128,5 +125,5 @@ def why_no_expansion(operands: ExpandOperands) -> str | None:
 def expand_values(operands: ExpandOperands) -> jax.Array:
     latents = operands.latents
     values = jax.ShapeDtypeStruct((*latents.shape[:2], operands.v_up.shape[2]), latents.dtype)
-    arrays = {"latents": latents, "v_up": operands.v_up.astype(latents.dtype)}
+    arrays = operands.replace(v_up=operands.v_up.astype(latents.dtype)).arrays()
     return call_kernel("jax_mla_expand_values", arrays, {"values": values}, {})["values"]

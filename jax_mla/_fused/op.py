@@ -27,7 +27,9 @@ _Steps = Callable[[tuple[Any, ...]], Results]
 
 def _mapped_portably(backend: Backend, kernel: _Steps, portable: _Steps) -> _Steps:
     def varying(steps: _Steps) -> Any:
-        return lambda group: tuple(map(vary_like, steps(group), group))
+        return lambda group: tuple(
+            map(vary_like, steps(group), (own.replace(prefetch=None) for own in group))
+        )
 
     run = custom_vmap(
         on_backend(backend, varying(lambda group: kernel(vary_together(group))), varying(portable))

@@ -58,7 +58,7 @@ class NewTokens(NamedTuple):
             steps["weights"] = jax_mla.Projection(down["weights"], dtype=jnp.float32)
             rotation = _rotation(layer, self.places, for_indexer=True)
             steps["keys"] = write(down["keys"], norm_of(indexer.key_norm), rotation, k_cache=cache.index_keys)
-        done = finish(layer, steps)
+        done = finish(layer, steps, layer.k_up)
         q_latent = done.get("q", self.x.astype(layer.dtype))
         return Compressed(type(cache)(done["rows"], done.get("keys")), q_latent, done.get("weights"))
 
@@ -128,7 +128,7 @@ def _queries(
     }
     if for_indexer:
         steps["index"] = step(up["index"], rotation=_rotation(layer, places, for_indexer=True))
-    done = finish(layer, steps)
+    done = finish(layer, steps, layer.v_up)
     return done["nope"], done["rope"], done.get("index")
 
 

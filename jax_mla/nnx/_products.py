@@ -19,7 +19,7 @@ _MOST_JOINED = 4
 
 def _terms(tokens: int, inputs: int, outputs: int) -> int:
     """Into how many parts the inner axis is cut, so that a product of few tokens fills the GPU."""
-    most = min(inputs // max(256, 3 * tokens), 40000 // outputs)
+    most = min(inputs // max(256, 6 * tokens), 40000 // outputs)
     return math.gcd(2 ** (max(most, 1).bit_length() - 1), inputs)
 
 
@@ -43,6 +43,9 @@ def products(layer: Any, x: jax.Array, modules: dict[str, Any], by_head: bool = 
 
     For few tokens they are columns of one product, whose partial sums the next kernel adds up.
     """
+    if len(x) > _MOST_TOKENS:
+        # XLA would merge the products by copying their weights, and then copy the results apart.
+        return {name: module(x := jax.lax.optimization_barrier(x)) for name, module in modules.items()}
     if len(items := list(modules.items())) > _MOST_JOINED:
         # Without the barrier, XLA would merge the two products.
         rest = products(layer, jax.lax.optimization_barrier(x), dict(items[_MOST_JOINED:]), by_head)
@@ -51,7 +54,7 @@ def products(layer: Any, x: jax.Array, modules: dict[str, Any], by_head: bool = 
     widths = [math.prod(kernel.shape[1:]) for kernel in kernels]
     (tokens, inputs), starts = x.shape, [0, *itertools.accumulate(widths[:-1])]
     if (
-        not 0 < tokens <= _MOST_TOKENS
+        tokens == 0
         or any(start % _JOINED_COLUMNS for start in starts)
         or any(module.use_bias for module in modules.values())
         or not _is_whole(layer, x, by_head)
@@ -89,11 +92,15 @@ def norm_of(module: Any, gain: float = 1.0) -> jax_mla.Norm:
     return jax_mla.Norm(weight, bias, module.epsilon, centred=bias is not None, gain=gain)
 
 
-def finish(layer: Any, projections: dict[str, jax_mla.Projection]) -> dict[str, Any]:
-    """One kernel for them all. Sizes that it cannot take are no reason to refuse `implementation="cuda"`."""
-    results = jax_mla.finish_projections(*projections.values(), implementation=for_fused_steps(layer))
+def finish(layer: Any, projections: dict[str, jax_mla.Projection], upcoming: Any = None) -> dict[str, Any]:
+    """One kernel for them all. `upcoming` is a linear module whose weights it prefetches."""
+    prefetch = None if upcoming is None else upcoming.kernel[...]
+    results = jax_mla.finish_projections(
+        *projections.values(), prefetch=prefetch, implementation=for_fused_steps(layer)
+    )
     return dict(zip(projections, results, strict=True))
 
 
 def for_fused_steps(layer: Any) -> Any:
+    """Sizes that their kernels cannot take are no reason to refuse `implementation="cuda"`."""
     return "xla" if layer.implementation == "xla" else None

@@ -132,7 +132,9 @@ def decode(
         implementation=layer.implementation,
         **keys,
     )
-    values = jax_mla.expand_values(out, layer.v_up.kernel[...], implementation=for_fused_steps(layer))
+    values = jax_mla.expand_values(
+        out, layer.v_up.kernel[...], prefetch=layer.output.kernel[...], implementation=for_fused_steps(layer)
+    )
     return layer.joined(values, given.x, layout), cache, chosen
 
 

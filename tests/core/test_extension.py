@@ -24,7 +24,6 @@ def test_limits(built_extension):
         "widest_row": fused.WIDEST_ROW,
         "widest_absorbed": fused.WIDEST_ABSORBED,
         "largest_rank": fused.LARGEST_RANK,
-        "members_at_once": fused.MEMBERS_AT_ONCE,
         "unbounded": masks.UNBOUNDED,
         "max_keys": checks.MAX_KEYS,
         "listed_narrow_rows": prefix.LISTED_NARROW_ROWS,

@@ -84,7 +84,14 @@ def test_pooled_entries(implementation):
         pooled = Pooled(state, members, normal(ratio, series, dim, dtype=np.float32))
         return Projection(pooled, Norm(normal(dim)), rotation(9, 32), dtype=BF16)
 
-    projections = [entries(4, 2, 512), entries(4, 2, 128), entries(128, 1, 512), entries(12, 3, 72)]
+    projections = [
+        Projection(normal(9, 2, 32), k_up=normal(32, 2, 32)),
+        entries(4, 2, 512),
+        entries(4, 2, 128),
+        entries(128, 1, 512),
+        entries(5, 3, 72),
+        entries(6, 1, 1280),
+    ]
     results = jax_mla.finish_projections(*projections, implementation=implementation)
     for projection, result in zip(projections, results, strict=True):
         assert_rounded(result, expected_rows(projection))
@@ -140,6 +147,20 @@ def test_queries_and_rows_together(implementation, style):
         assert_rounded(result, expected_rows(projection))
     whole = Projection(rows[0] if style == "v4" else rows, norm, turn)
     assert_rounded(cache.reshape(8, -1)[:TOKENS], expected_rows(whole))
+
+
+@pytest.mark.memcheck
+def test_prefetching_changes_no_result(implementation):
+    @jax.jit
+    def step(q, up, *hints):
+        (absorbed,) = jax_mla.finish_projections(
+            Projection(q, k_up=up), prefetch=hints[0], implementation=implementation
+        )
+        return [jax_mla.expand_values(absorbed, up, prefetch=x, implementation=implementation) for x in hints]
+
+    q, up = normal(3, 2, 32), normal(64, 2, 32)
+    results = step(q, up, *(np.full(size, np.nan, np.float32) for size in (2**21 + 3, 2**17 + 1, 5, 0)))
+    np.testing.assert_array_equal(results, step(q, up, None) * 4)
 
 
 def test_a_nan_stays_in_its_row(implementation):

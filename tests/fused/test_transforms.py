@@ -30,7 +30,7 @@ def step(nope, rope, k_up, latent, cache, implementation=None):
         k_up=k_up,
         implementation=implementation,
     )
-    return jax_mla.expand_values(nope, k_up, implementation=implementation), rope, cache
+    return jax_mla.expand_values(nope, k_up, prefetch=k_up, implementation=implementation), rope, cache
 
 
 def arguments(kv_format="bf16"):

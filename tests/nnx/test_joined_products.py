@@ -37,7 +37,7 @@ def abstract_layer(config, **options):
 def filled(shapes):
     random = np.random.default_rng(0)
     return jax.tree.map(
-        lambda w: random.normal(w.ndim == 1, w.shape[0] ** -0.5, w.shape).astype(w.dtype), shapes
+        lambda w: jnp.asarray(random.normal(w.ndim == 1, w.shape[0] ** -0.5, w.shape), w.dtype), shapes
     )
 
 
@@ -49,12 +49,15 @@ def test_tokens_one_by_one_give_the_whole_sequences_result(implementation, kind)
     cache, *tables = (
         (layer.init_cache(1, 256, 1), table, table) if kind == "v4" else (layer.init_cache(1, 32), table)
     )
-    decode, outputs = jax.jit(type(layer).decode), []
-    for place in range(x.shape[1]):
-        out, cache = decode(layer, x[:, place : place + 1], cache, *tables, np.array([place + 1]))
-        outputs.append(np.asarray(out))
+
+    def step(cache, place):
+        return layer.decode(
+            jax.lax.dynamic_slice_in_dim(x, place, 1, axis=1), cache, *tables, place[None] + 1
+        )[::-1]
+
+    _, outputs = jax.lax.scan(step, cache, np.arange(x.shape[1]))
     # Rounding may sway an indexer's last choice.
-    assert_close(np.concatenate(outputs, axis=1), exact(x), 0.03, share=0.9 if layer.config.indexer else 1)
+    assert_close(outputs.reshape(x.shape), exact(x), 0.03, share=0.9 if layer.config.indexer else 1)
 
 
 @pytest.mark.parametrize(("indexer", "most"), [(None, 8), (IndexerConfig(), 12)], ids=["dense", "sparse"])

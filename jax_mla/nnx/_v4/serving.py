@@ -118,7 +118,7 @@ def _attend(
     (out,) = in_blocks(attend, Queries(queries["q"], window, step.request, visible, chosen), width)
     # The values are rotated too, and are turned back. This also gives a wrong request its NaN.
     back = jax_mla.Rotation(jnp.where(step.invalid[:, None], jnp.nan, cos), -sin)
-    out = finish(layer, {"out": jax_mla.Projection(out, None, back)})["out"]
+    out = finish(layer, {"out": jax_mla.Projection(out, None, back)}, layer.output_down)["out"]
     return layer.output(layer.by_group(at_least_two(out)))[: len(x)].reshape(shape), cache
 
 
@@ -159,7 +159,7 @@ def _first_stage(
     steps["q"] = jax_mla.Projection(down["q"], norm_of(layer.q_norm), dtype=layer.dtype)
     if layer.indexer:  # A positive factor on its weights would not change the indexer's choice.
         steps["weights"] = jax_mla.Projection(down["weights"], dtype=jnp.float32)
-    return finish(layer, steps)
+    return finish(layer, steps, layer.q_up)
 
 
 def _window_in_scratch(
