@@ -33,13 +33,14 @@ __device__ inline int partial_buffer(int block, bool opens_unit) {
   return block * kPartialsPerBlock + opens_unit;
 }
 
-// What one block merges of one unit.
+// What a block merges of the unit that it joins.
 struct alignas(16) MergeTask {
   RowBlock block;
   int pieces;
   int opener_buffer;              // Of the first piece.
   int first_buffer, buffer_step;  // Any other piece i has first_buffer + i * buffer_step.
   int first_line, lines;
+  int group_pieces;  // With few lines, groups of this many pieces are summed side by side.
 };
 
 // What the workers leave of a unit in a batch-invariant call, in the order of the keys.
@@ -51,8 +52,8 @@ struct alignas(8) Subtrees {
 
 // Lives in the block's shared memory while it attends, since there is no register to spare.
 struct PendingMerge {
-  MergeTask tasks[kPartialsPerBlock];
-  Subtrees subtrees[kPartialsPerBlock];
+  MergeTask task;
+  Subtrees subtrees;
   bool any_split;
 };
 
@@ -60,7 +61,7 @@ struct Partials {
   int buffer_rows;
   Fragment* values;        // [buffer, buffer_rows, dim_v / 8]
   PartialHeader* headers;  // [buffer, buffer_rows, dim_v / 64]
-  // [block, 2], for a merge in a second kernel.
+  // One for each block, for a merge in a second kernel.
   MergeTask* tasks;
   Subtrees* subtrees;
 };
