@@ -1,4 +1,4 @@
-"""A layer's gradient in its weights and input. The output's cotangent is given."""
+"""A layer's training step: its output, and the gradient in its weights and input."""
 
 import dataclasses
 import importlib
@@ -39,13 +39,13 @@ class LayerTraining:
             rngs=nnx.Rngs(0),
         )
 
-    def _total(self, layer: Any, x: jax.Array, d_out: jax.Array, segment_ids: Any) -> jax.Array:
+    def _total(self, layer: Any, x: jax.Array, d_out: jax.Array, segment_ids: Any) -> Any:
         options = {"segment_ids": segment_ids, "deterministic": self.deterministic}
         if layer.indexer:
             out, loss = layer(x, return_indexer_loss=True, dense_warm_up=self.dense_warm_up, **options)
         else:
             out, loss = layer(x, **options), jnp.zeros(())
-        return (out * d_out).sum(dtype=jnp.float32) + loss.mean()
+        return (out * d_out).sum(dtype=jnp.float32) + loss.mean(), (out, loss)
 
     def chain(self, subject: Subject) -> Chain:
         layer = nnx.eval_shape(lambda: self._layer(subject))
@@ -54,7 +54,9 @@ class LayerTraining:
         ids = np.tile(np.arange(self.length) * self.documents // self.length, (self.batch, 1))
         arguments = *_random_like(weights, x), jnp.asarray(ids) if self.documents > 1 else None
         gradient = jax.grad(
-            lambda own, *others: self._total(jax.tree.unflatten(structure, own), *others), (0, 1)
+            lambda own, *others: self._total(jax.tree.unflatten(structure, own), *others),
+            (0, 1),
+            has_aux=True,
         )
         compiled = jax.jit(gradient).lower(*arguments).compile()
         # A sparse layer's choice turns rounding into other keys, so there is no result to compare.
@@ -87,4 +89,12 @@ MAIN = [
     LayerTraining("V3.2", 16, 1, 8192),
     LayerTraining("V3.2", 16, 1, 32768),
     LayerTraining("V3", 128, 2, 4096),
+]
+# Where sparse layers overtake dense ones, and the other options.
+SWEEP = [
+    *(LayerTraining("V3.2", 128, 1, length, beside_dense=True) for length in (16384, 24576)),
+    *(LayerTraining("V3.2", 16, 1, length, beside_dense=True) for length in (32768, 131072)),
+    LayerTraining("V3.2", 16, 1, 8192, dense_warm_up=True),
+    LayerTraining("V3.2", 16, 1, 8192, deterministic=True),
+    LayerTraining("V3.2", 16, 1, 32768, documents=16),
 ]

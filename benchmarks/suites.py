@@ -48,7 +48,12 @@ DOCUMENTED: dict[str, Sequence[Case]] = {
     "cache-sm80": cache.SM80,
     "cache": cache.MAIN,
 }
-SUITES = DOCUMENTED | sweep.SUITES | {"sweep-layer-decode": layer_decode.SWEEP}
+SUITES: dict[str, Sequence[Case]] = {
+    **DOCUMENTED,
+    **sweep.SUITES,
+    "sweep-layer-decode": layer_decode.SWEEP,
+    "sweep-layer-training": layer_training.SWEEP,
+}
 
 SELECTION_HELP = (
     "SUITE, or SUITE:FIELD=VALUE,... for its cases with those fields. The suites are " + ", ".join(SUITES)

@@ -183,11 +183,12 @@ __device__ void multiply(const Problem& problem, Shared& shared, int warp) {
       wgmma_wait(logits);
       release(true);
 #pragma unroll
-      for (int i = 0; i < kTileKeys / 2; ++i) {
-        // The forward pass summed in another order, and with huge logits that alone could overflow.
-        sums[i] += fast_exp2(min_keeping_nan(fmaf(logits[i], scale, -log2_sum_exp[half_of(i)]), 0.f));
-      }
+      for (int i = 0; i < kTileKeys / 2; ++i)
+        sums[i] += fast_exp2(fmaf(logits[i], scale, -log2_sum_exp[half_of(i)]));
     }
+    // The forward pass summed in another order, and with huge logits that alone could overflow.
+#pragma unroll
+    for (float& sum : sums) sum = min_keeping_nan(sum, heads);
     resident.advance();
     store_sums(problem, tile, sums, warp, shared.staging[warp]);
   });

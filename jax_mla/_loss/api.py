@@ -43,7 +43,8 @@ def indexer_loss(
       index_k: `[batch, kv_len, index_dim]`.
       weights: `[batch, q_len, index_heads]`. A score is `sum_h weights[h] * relu(index_q[h] . index_k)`.
       q: `[batch, q_len, heads, dim]`, or a pair `(nope, rope)`.
-      k: `[batch, kv_len, kv_heads, dim]`, or a pair: `mla_attention`'s keys, or latent rows with one head.
+      k: `[batch, kv_len, kv_heads, dim]`, or a pair: `mla_attention`'s keys. Or latent rows, with one head
+        or without that axis.
       lse: `[batch, q_len, heads]`, from the attention of `q` to `k`.
       softmax_scale: That attention's. Static; `dim ** -0.5` by default.
       indices: `[batch, q_len, topk]` chosen keys. One that the query does not see, or that is outside
@@ -110,6 +111,9 @@ def _attention(
     q: checks.Split, k: checks.Split, lse: ArrayLike, batch: str, sizes: dict[str, int]
 ) -> dict[str, Any]:
     q_nope, q_rope = checks.split_array("q", q, f"{batch}q_len heads dim", **sizes)
+    if not isinstance(k, tuple | list):
+        k = checks.float_array("k", k)
+        k = jnp.expand_dims(k, -2) if k.ndim == q_nope.ndim - 1 else k
     k_nope, k_rope = checks.split_array("k", k, f"{batch}kv_len kv_heads dim", **sizes)
     checks.expect_compatible_dtypes(q=q_nope, k=k_nope)
     q_dim, k_dim = checks.joint_dim(q_nope, q_rope), checks.joint_dim(k_nope, k_rope)
@@ -157,8 +161,8 @@ def _narrowed(
     starts = zeros if starts is None else sharded_like(starts, zeros).clip(0)
     if indices is not None:
         indices = sharded_like(indices, zeros[..., None])
-        counts = (starts[..., None] <= indices) & (indices < ends[..., None])
-        indices = jnp.where(counts, indices, -1)
-        starts = jnp.where(counts, indices, kv_len).min(axis=2, initial=kv_len)
+        indices = jnp.where((starts[..., None] <= indices) & (indices < ends[..., None]), indices, -1)
+        # Without a sign, -1 is the largest.
+        starts = indices.view(jnp.uint32).min(axis=2, initial=kv_len).view(jnp.int32)
         ends = indices.max(axis=2, initial=-1) + 1
     return {"starts": jnp.minimum(starts, ends), "ends": ends, "indices": indices}

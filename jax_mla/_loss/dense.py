@@ -11,8 +11,8 @@ from jax_mla._core.operands import Operands, Results
 from jax_mla._core.softmax import accumulator_dtype
 from jax_mla._loss.call import Attention, AttentionAndIndexer, Indexer, LossSettings
 
-BLOCK_PAIRS = 2**26
-"""Of queries and keys. A block holds up to two f32 values for each."""
+BLOCK_VALUES = 2**27
+"""In f32, for a block's pairs of queries and keys."""
 FEWEST_QUERIES = 256
 """A smaller block would leave much of a GPU idle."""
 
@@ -22,8 +22,8 @@ def _per_query(operands: Operands) -> dict[str, jax.Array]:
     return {name: array for name, array in operands.arrays().items() if "q_len" in axes[name]}
 
 
-def _block_size(k: jax.Array) -> int:
-    return max(BLOCK_PAIRS // (len(k) * k.shape[1]) // FEWEST_QUERIES, 1) * FEWEST_QUERIES
+def _block_size(k: jax.Array, values_per_pair: int) -> int:
+    return max(BLOCK_VALUES // (values_per_pair * len(k) * k.shape[1]) // FEWEST_QUERIES, 1) * FEWEST_QUERIES
 
 
 def chosen_probabilities(module: Any, operands: Attention, settings: LossSettings) -> Results:
@@ -35,7 +35,7 @@ def chosen_probabilities(module: Any, operands: Attention, settings: LossSetting
             jnp.take_along_axis(sums, per_query["indices"], axis=2, mode="clip", wrap_negative_indices=False),
         )
 
-    return map_blocks(of_block, _per_query(operands), _block_size(operands.k), axis=1)
+    return map_blocks(of_block, _per_query(operands), _block_size(operands.k, 1), axis=1)
 
 
 def gradients(module: Any, own: Indexer, settings: LossSettings) -> Results:
@@ -51,7 +51,7 @@ def over_visible_keys(module: Any, operands: AttentionAndIndexer, settings: Loss
     def step(dk: Any, per_query: dict[str, jax.Array], counts: jax.Array) -> tuple[Any, Results]:
         block = operands.replace(**per_query)
         block = block.replace(ends=jnp.where(counts[None], block.ends, block.starts))
-        share = _Share(settings.head_axes, len(counts))
+        share = Share(settings.head_axes, len(counts))
         targets = share.of_sum(vary_like(module.probabilities(block, settings.scale), block))
         own = Indexer(
             index_k=block.index_k,
@@ -61,7 +61,7 @@ def over_visible_keys(module: Any, operands: AttentionAndIndexer, settings: Loss
             weights=block.weights,
             d_losses=block.d_losses,
         )
-        own = own.replace(**jax.tree.map(share.of, _per_query(own)))
+        own = share.of_indexer(own)
         losses, d_scores = module.over_intervals(own, targets)
         if not is_backward:
             return None, (share.among_zeros(vary_like(losses, own)),)
@@ -70,12 +70,12 @@ def over_visible_keys(module: Any, operands: AttentionAndIndexer, settings: Loss
 
     k = operands.index_k
     dk = vary_like(jnp.zeros(k.shape, accumulator_dtype(operands.index_q, k)), k) if is_backward else None
-    dk, results = scan_blocks(step, dk, _per_query(operands), _block_size(k), axis=1)
+    dk, results = scan_blocks(step, dk, _per_query(operands), _block_size(k, 2), axis=1)
     return (results[0], dk.astype(k.dtype), results[1]) if is_backward else results
 
 
-class _Share:
-    """Shards of the attention's heads all hold the whole indexer, so they divide a block's queries for it."""
+class Share:
+    """Shards of the attention's heads all hold the whole indexer, so they divide its queries."""
 
     def __init__(self, axes: tuple[str, ...], queries: int):
         self.axes, self.queries = axes, queries
@@ -90,6 +90,13 @@ class _Share:
             return array
         first = jax.lax.axis_index(self.axes) * self.size
         return jax.lax.dynamic_slice_in_dim(self._padded(array, self.shards * self.size), first, self.size, 1)
+
+    def of_indexer(self, whole: Indexer) -> Indexer:
+        """Queries that only fill up a share have an empty interval, and no indices."""
+        own = whole.replace(**jax.tree.map(self.of, _per_query(whole)))
+        if own.indices is None or self.shards * self.size == self.queries:
+            return own
+        return own.replace(indices=jnp.where((own.starts < own.ends)[..., None], own.indices, -1))
 
     def of_sum(self, term: jax.Array) -> jax.Array:
         if not self.axes:

@@ -68,14 +68,18 @@ def indexer_loss(
     if indexer.indices is None:
         operands = vary_together(AttentionAndIndexer(**attention.arrays() | indexer.arrays()))
         return _named(over_heads(_over_visible_keys(operands, settings)))
-    targets = over_heads(_chosen_probabilities(vary_together(attention), settings))
+    share = dense.Share(settings.head_axes, indexer.indices.shape[1])
+    targets = share.of_sum(_chosen_probabilities(vary_together(attention), settings))
+    own = share.of_indexer(indexer)
+    assert own.indices is not None
     if scores is None:
-        scores = _chosen_scores(
-            indexer.indices, settings.implementation, *jax.lax.stop_gradient(_learned(indexer))
-        )
-    targets, scores = (sharded_like(x, indexer.indices) for x in (targets, jax.lax.stop_gradient(scores)))
-    losses, d_scores = map(_named, xla.divergence(targets, scores, indexer.indices >= 0))
-    return _with_gradients(*vary_together((indexer.replace(d_scores=d_scores), losses)), settings)
+        scores = _chosen_scores(own.indices, settings.implementation, *jax.lax.stop_gradient(_learned(own)))
+    else:
+        scores = share.of(jax.lax.stop_gradient(scores))
+    targets, scores = (sharded_like(x, own.indices) for x in (targets, scores))
+    losses, d_scores = map(_named, xla.divergence(targets, scores, own.indices >= 0))
+    losses = _with_gradients(*vary_together((own.replace(d_scores=d_scores), losses)), settings)
+    return over_heads(share.among_zeros(losses))
 
 
 def _learned(indexer: Indexer) -> list[jax.Array]:

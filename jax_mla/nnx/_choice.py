@@ -10,6 +10,7 @@ from jax_mla.nnx._config import MLAConfig
 from jax_mla.nnx._indexer import IndexerInputs
 from jax_mla.nnx._projections import Projections
 from jax_mla.nnx._sequence import Documents, Shards, pick
+from jax_mla.nnx._sharding import Layout
 
 
 class Choice(NamedTuple):
@@ -19,7 +20,10 @@ class Choice(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """Picoseconds on an H100 at DeepSeek V3.2's dims, for one query and key."""
+    """Picoseconds on an H100 at DeepSeek V3.2's dims, for one query and key.
+
+    Gathering is up to twice as fast where neighbours choose alike, and these lie between.
+    """
 
     masked_head: float
     """For each head, and every key that the query sees."""
@@ -27,49 +31,48 @@ class Costs(NamedTuple):
     """Only for chosen keys. Moving a row costs the same for any number of heads."""
     gathered_head: float
 
-    def favour_mask(self, config: MLAConfig, heads: int, visible_pairs: float, chosen_pairs: float) -> bool:
+    def saved_by_mask(self, config: MLAConfig, heads: int, queries: int, keys: int, topk: int) -> float:
+        """The queries are the last of the keys."""
+
+        def pairs(most: int) -> float:
+            most = min(most, keys)
+            return queries * most - max(most - max(keys - queries, 0), 0) ** 2 / 2
+
         expanded = (config.nope_dim + config.rope_dim + config.value_dim) / 320
         latent = (2 * config.kv_rank + config.rope_dim) / 1088
-        masked = visible_pairs * expanded * self.masked_head * heads
-        return masked <= chosen_pairs * latent * (self.gathered + self.gathered_head * heads)
+        gathered = pairs(topk) * latent * (self.gathered + self.gathered_head * heads)
+        return gathered - pairs(keys) * expanded * self.masked_head * heads
 
 
-TRAINING, PREFILL = Costs(4.7, 700, 12.5), Costs(1.0, 30, 2.9)
+TRAINING, PREFILL = Costs(4.7, 700, 12.5), Costs(0.95, 90, 2.35)
+EXPANDING, ABSORBING = 430, 2000
+"""Likewise for each head in prefill. A mask expands every key, and gathering absorbs into every query."""
 MOST_MASKED_PAIRS = 2**32
 """A mask takes a bit for each."""
 
 
 def trains_under_mask(config: MLAConfig, heads: int, length: int, topk: int) -> bool:
     """Whether dense attention that hides the other keys is faster than gathering the chosen ones."""
-    topk = min(topk, length)
-    return length**2 <= MOST_MASKED_PAIRS and TRAINING.favour_mask(
-        config, heads, length**2 / 2, topk * (length - topk / 2)
-    )
+    return length**2 <= MOST_MASKED_PAIRS and TRAINING.saved_by_mask(config, heads, length, length, topk) >= 0
 
 
 def prefills_under_mask(
     config: MLAConfig, heads: int, tokens: int, max_keys: int, longest: int, topk: int
 ) -> bool:
     """Likewise. Lengths are traced, so it assumes the worst: one request of `longest` keys."""
-
-    def pairs(most: int) -> float:
-        most = min(most, longest)
-        return tokens * most - max(most - max(longest - tokens, 0), 0) ** 2 / 2
-
-    # A mask expands every key, where gathering absorbs as much into each query and its output.
-    expansion = (max_keys - tokens) * config.kv_rank * 0.7
-    return (
-        tokens <= max_keys
-        and tokens * max_keys <= MOST_MASKED_PAIRS
-        and PREFILL.favour_mask(config, heads, pairs(longest) + expansion, pairs(topk))
-    )
+    if tokens > max_keys or tokens * max_keys > MOST_MASKED_PAIRS:
+        return False
+    weights = heads * config.kv_rank * (config.nope_dim + config.value_dim) / (512 * 256)
+    projections = weights * (EXPANDING * max_keys - ABSORBING * tokens)
+    return PREFILL.saved_by_mask(config, heads, tokens, longest, topk) >= projections
 
 
 def choose_keys(
-    layer: Projections, inputs: IndexerInputs, documents: Documents, is_packed: bool, shards: Shards
+    layer: Projections, inputs: IndexerInputs, documents: Documents, is_packed: bool, layout: Layout
 ) -> Choice:
     """The indexer takes each document's queries and keys as one run."""
     assert layer.config.indexer
+    shards = Shards(layout.sequence)
     q, k, weights = jax.lax.stop_gradient(inputs._replace(k=shards.gather(inputs.k)))
     place, first = shards.own_tokens(documents.place), shards.own_tokens(documents.first)
     length, topk, to_sort = k.shape[1], min(layer.config.indexer.topk, k.shape[1]), None
@@ -96,7 +99,11 @@ def choose_keys(
         )
         return Choice(rows, scores)
 
-    places, scores = jax.vmap(in_row)(IndexerInputs(q, k, weights), documents.starts, place, first)
+    # Shards of the heads all hold the indexer. Taking queries in turn gives them equally many keys.
+    turns = Shards(layout.heads if q.shape[1] % layout.shards(layout.heads) == 0 else ())
+    q, weights, place, first = map(turns.own_turns, (q, weights, place, first))
+    choice = jax.vmap(in_row)(IndexerInputs(q, k, weights), documents.starts, place, first)
+    places, scores = map(turns.join_turns, choice)
     if to_sort is None:
         return Choice(places, scores)
     indices = jnp.where(places < 0, -1, pick(documents.order, places))

@@ -45,7 +45,7 @@ class Documents(NamedTuple):
 
 
 class Shards(NamedTuple):
-    """Moves arrays `[batch, len, ...]` along the mesh axes that divide the sequence, inside `shard_map`."""
+    """Moves arrays `[batch, len, ...]` along mesh axes that divide the tokens, inside `shard_map`."""
 
     axes: tuple[str, ...]
 
@@ -63,6 +63,17 @@ class Shards(NamedTuple):
     def own_tokens(self, whole: jax.Array) -> jax.Array:
         size = whole.shape[1] // self.number
         return jax.lax.dynamic_slice_in_dim(whole, self.rank * size, size, axis=1) if self.axes else whole
+
+    def own_turns(self, whole: jax.Array) -> jax.Array:
+        """Of tokens that are dealt to the shards one at a time."""
+        if not self.axes:
+            return whole
+        return whole.reshape(len(whole), -1, self.number, *whole.shape[2:])[:, :, self.rank]
+
+    def join_turns(self, own: jax.Array) -> jax.Array:
+        if not self.axes:
+            return own
+        return jax.lax.collapse(jax.lax.all_gather(own, self.axes, axis=2, to="invarying"), 1, 3)
 
     def _pad_heads(self, array: jax.Array, axis: int) -> jax.Array:
         """Heads of zeros let any number of shards divide them."""

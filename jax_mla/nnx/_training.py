@@ -84,7 +84,7 @@ def _on_shard(layer: Projections, batch: Batch, flags: Flags, layout: Layout) ->
     if batch.indices is not None:
         choice = given_keys(batch.indices, documents, shards)
     elif for_indexer:
-        choice = choose_keys(layer, for_indexer, documents, segment_ids is not None, shards)
+        choice = choose_keys(layer, for_indexer, documents, segment_ids is not None, layout)
         choice = choice._replace(indices=checkpoint_name(choice.indices, "jax_mla"))
     attended_to = None if flags.dense_warm_up else choice
 

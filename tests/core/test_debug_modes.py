@@ -68,6 +68,9 @@ def calls(implementation):
             with_gradients(lambda x, lse: jax_mla.merge_attn_states([x, x], [lse, empty]), heads, lse),
         )
 
+    def loss(*indexer, **choice):
+        return jax_mla.indexer_loss(*indexer, heads, keys, lse, **choice, **options)
+
     def sparse():
         return (
             with_gradients(
@@ -75,6 +78,8 @@ def calls(implementation):
             ),
             with_gradients(lambda *x: jax_mla.indexer_scores(*x, indices, **options), heads, keys, weights),
             jax_mla.sparse_attention_probs(tokens, rows, indices, lse, 0.1, **options),
+            with_gradients(functools.partial(loss, causal=True), heads, keys, weights),
+            with_gradients(functools.partial(loss, indices=indices), heads, keys, weights),
         )
 
     def cache_and_indexer():

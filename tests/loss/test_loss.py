@@ -106,7 +106,7 @@ def test_deterministic(implementation, topk, dtype):
 
 @both_stages
 def test_blocks_of_queries(implementation, topk, monkeypatch):
-    monkeypatch.setattr(dense, "BLOCK_PAIRS", 1)
+    monkeypatch.setattr(dense, "BLOCK_VALUES", 1)
     case = Case.random(q_len=521, kv_len=521, heads=2, kv_heads=2, topk=topk)
     case.assert_matches(case.run(implementation))
 
@@ -175,3 +175,12 @@ def test_wrong_arguments(changes, error, message):
     names = ("index_q", "index_k", "weights", "q", "k", "lse")
     with pytest.raises(error, match=message):
         jax_mla.indexer_loss(**dict(zip(names, (*learned, *attention), strict=True)) | changes)
+
+
+@both_stages
+def test_huge_logits_give_finite_results(implementation, topk):
+    """They can lie above their `lse` by more than the exponential's range, from rounding alone."""
+    learned, (q, k, lse), d_losses, keys = Case.random(topk=topk).arguments()
+    q = tuple(part * np.array(2**32, part.dtype) for part in q)
+    results = losses_and_gradients(learned, (q, k, lse), d_losses, keys, implementation)
+    assert all(np.isfinite(oracle.f64(result)).all() for result in results)

@@ -29,7 +29,14 @@ from support.layer_cases import (
 )
 from support.meshes import largest_transfer
 
-from jax_mla.nnx import MeshAxes, MultiHeadLatentAttention, hugging_face_weights, load_hugging_face_weights
+from jax_mla.nnx import (
+    IndexerConfig,
+    MeshAxes,
+    MLAConfig,
+    MultiHeadLatentAttention,
+    hugging_face_weights,
+    load_hugging_face_weights,
+)
 
 X, D_OUT = normal(2, 2, 16, 16)
 POSITIONS = np.array([np.r_[:7, :9], np.r_[:16]])
@@ -117,6 +124,20 @@ def test_training(kind, types, shape, spec, axes, permuted):
         assert_close(actual, wanted[:, order])
     for actual, wanted in zip(gradients, expected_gradients, strict=True):
         np.testing.assert_allclose(actual, wanted, atol=1e-4 * np.abs(wanted).max() + 1e-5)
+
+
+@pytest.mark.parametrize("dense_warm_up", [False, True])
+def test_shards_of_the_heads_divide_the_indexers_kernels(built_extension, dense_warm_up):
+    def total(layer, x):
+        return layer(x, return_indexer_loss=True, dense_warm_up=dense_warm_up)[1].sum()
+
+    config = MLAConfig(16, heads=4, q_rank=16, indexer=IndexerConfig(heads=3, topk=8))
+    with on_mesh("explicit", (2, 1, 4)), jax.check_tracer_leaks(False):
+        layer = MultiHeadLatentAttention(config, mesh_axes=AXES, rngs=nnx.Rngs(0))
+        traced = jax.jit(jax.grad(total)).trace(layer, jax.device_put(X, P("data")))
+        lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    calls = [line for line in lines if "@jax_mla_index_scores" in line or "@jax_mla_score_gradients" in line]
+    assert len(calls) == 2 and all("4x3x128xbf16" in call for call in calls)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.layer_cases import (
+    CONFIGS,
     DENSE,
-    GATHERED,
-    LAYERS,
     LOCAL,
     PAGE_SIZE,
     PAGES,
@@ -36,7 +35,6 @@ each_way = pytest.mark.parametrize(
         ("local", "prefill"),
         ("local", "decode"),
         ("sparse", "prefill"),
-        ("gathered", "prefill"),
     ],
 )
 
@@ -47,7 +45,7 @@ def empty_cache(layer, **options):
 
 @each_way
 def test_ragged_chunks_over_a_cached_context(kind, method):
-    layer = random_layer(LAYERS[kind])
+    layer = random_layer(CONFIGS[kind])
     assert_close(in_chunks(method, layer, X, empty_cache(layer), TABLE, CHUNKS)[0], layer(X))
 
 
@@ -74,7 +72,7 @@ def three_requests(layer, method, lengths=(3, 3, 3), boundaries=(0, 3, 6, 9), ta
     ],
 )
 def test_a_wrong_request_gets_nan_and_harms_no_other(kind, method):
-    layer = random_layer(LAYERS[kind])
+    layer = random_layer(CONFIGS[kind])
     expected = np.asarray(layer(X))[::2, :3]
     # The middle request's spare entry names a page that is not its own.
     padded, stray = (np.array([TABLE[0], row, TABLE[2]]) for row in ([1, 6, 15], [PAGES, 6, 2]))
@@ -91,7 +89,7 @@ def test_a_wrong_request_gets_nan_and_harms_no_other(kind, method):
 
 @each_way
 def test_wrong_boundaries_harm_no_other_request(kind, method):
-    layer = random_layer(LAYERS[kind])
+    layer = random_layer(CONFIGS[kind])
     expected = np.asarray(layer(X))[:, :3]
     out, written = three_requests(layer, method, boundaries=[0, 3, 6, 0])
     assert_close(out[:2], expected[:2])
@@ -108,11 +106,18 @@ def test_wrong_boundaries_harm_no_other_request(kind, method):
 
 def test_which_way_a_sparse_layer_prefills():
     assert prefills_under_mask(SPARSE, 4, 9, 24, 12, 5) and prefills_under_mask(SPARSE, 4, 9, 9, 9, 5)
-    assert not prefills_under_mask(GATHERED, 4, 9, 24, 12, 5)
+    assert not prefills_under_mask(SPARSE, 4, 9, 4096, 12, 5)
     for heads in (16, 128):
         assert prefills_under_mask(MLAConfig(), heads, 8192, 8192, 8192, 2048)
         assert not prefills_under_mask(MLAConfig(), heads, 8192, 65536, 65536, 2048)
         assert not prefills_under_mask(MLAConfig(), heads, 16, 4096, 4096, 2048)
+
+
+def test_a_sparse_layer_that_gathers_in_prefill():
+    layer = random_layer(SPARSE)
+    assert_close(
+        in_chunks("prefill", layer, X, empty_cache(layer), TABLE, CHUNKS, max_keys=4096)[0], layer(X)
+    )
 
 
 def test_under_a_mask_requests_stay_apart_and_those_without_room_get_nan():
