@@ -103,7 +103,7 @@ def choose_keys(
     turns = Shards(layout.heads if q.shape[1] % layout.shards(layout.heads) == 0 else ())
     q, weights, place, first = map(turns.own_turns, (q, weights, place, first))
     choice = jax.vmap(in_row)(IndexerInputs(q, k, weights), documents.starts, place, first)
-    places, scores = map(turns.join_turns, choice)
+    places, scores = jax.tree.map(turns.join_turns, choice)
     if to_sort is None:
         return Choice(places, scores)
     indices = jnp.where(places < 0, -1, pick(documents.order, places))
