@@ -40,12 +40,14 @@ void probabilities(Call& call) {
 
 void divergence(Call& call) {
   const Array probabilities = call.operand("probabilities"), scores = call.operand("scores");
-  DivergenceParams params = {queries_of(call, scores.size(2))};
+  DivergenceParams params = {queries_of(call, probabilities.size(2))};
   params.probabilities = probabilities.floats();
   params.probability_width = probabilities.size(2);
   params.scores = scores.floats();
   params.width = scores.size(2);
-  params.d_scores = call.optional_result("scores").floats();
+  params.indices = call.optional_operand("indices").ints();
+  const Array in_place = call.optional_result("scores");
+  params.d_scores = (in_place.is_present() ? in_place : call.optional_result("d_scores")).floats();
   params.losses = call.result("losses").floats();
   launch_divergence(params, call.stream());
 }

@@ -43,9 +43,10 @@ struct ProbabilityParams : Queries {
 struct DivergenceParams : Queries {
   const float* probabilities;  // As above.
   int probability_width;
-  const float* scores;  // `[batch, q_len, width]`, from a query's first key on.
+  const float* scores;  // `[batch, q_len, width]`.
+  const int* indices;   // Their keys, or -1. If null, they run from a query's first key on.
   int width;
-  float* d_scores;  // Likewise, or null. They may take the scores' place.
+  float* d_scores;  // Like the scores. Without indices, they may be null or take the scores' place.
   float* losses;
 };
 

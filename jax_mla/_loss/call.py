@@ -48,6 +48,10 @@ class Attention(Keys):
         checks.expect_at_most("batch * kv_len", len(self.k) * self.k.shape[1], MAX_TOKENS)
 
 
+class ScoredAttention(Attention):
+    scores: jax.Array = operand(jnp.float32, PER_CHOICE)
+
+
 class Indexer(Keys):
     index_q: jax.Array = operand(jnp.floating, "batch q_len index_heads dim")
     index_k: jax.Array = operand(jnp.floating, "batch kv_len dim")

@@ -13,7 +13,7 @@ from jax_mla._core.ffi import call_kernel
 from jax_mla._core.operands import Results
 from jax_mla._indexer import cuda as indexer_cuda
 from jax_mla._indexer.call import IndexerSettings, ScoreOperands
-from jax_mla._loss.call import Attention, Indexer, LossSettings
+from jax_mla._loss.call import Attention, Indexer, LossSettings, ScoredAttention
 
 INDEX_DIM, MAX_INDEX_HEADS = 128, 64
 TILE_QUERIES, TILE_KEYS = 256, 192
@@ -83,6 +83,16 @@ def over_intervals(own: Indexer, targets: jax.Array) -> tuple[jax.Array, jax.Arr
         {},
     )
     return results["losses"], results.get("scores")
+
+
+def over_indices(own: ScoredAttention, targets: jax.Array) -> Results:
+    """The losses and `d_scores`. The targets are those of all keys."""
+    arrays = {name: getattr(own, name) for name in ("starts", "ends", "indices", "scores")}
+    results = {
+        "losses": jax.ShapeDtypeStruct(own.starts.shape, jnp.float32),
+        "d_scores": jax.ShapeDtypeStruct(own.scores.shape, jnp.float32),
+    }
+    return tuple(call_kernel("jax_mla_divergence", arrays | {"probabilities": targets}, results, {}).values())
 
 
 def gradients(own: Indexer, settings: LossSettings) -> Results:

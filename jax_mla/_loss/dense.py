@@ -9,7 +9,8 @@ from jax_mla._core.blocks import map_blocks, scan_blocks
 from jax_mla._core.mesh import vary_like
 from jax_mla._core.operands import Operands, Results
 from jax_mla._core.softmax import accumulator_dtype
-from jax_mla._loss.call import Attention, AttentionAndIndexer, Indexer, LossSettings
+from jax_mla._loss import xla
+from jax_mla._loss.call import Attention, AttentionAndIndexer, Indexer, LossSettings, ScoredAttention
 
 BLOCK_VALUES = 2**27
 """In f32, for a block's pairs of queries and keys."""
@@ -31,9 +32,18 @@ def chosen_probabilities(module: Any, operands: Attention, settings: LossSetting
 
     def of_block(per_query: dict[str, jax.Array]) -> Results:
         sums = vary_like(module.probabilities(operands.replace(**per_query), settings.scale), operands)
-        return (
-            jnp.take_along_axis(sums, per_query["indices"], axis=2, mode="clip", wrap_negative_indices=False),
-        )
+        return (xla.gather(sums, per_query["indices"]),)
+
+    return map_blocks(of_block, _per_query(operands), _block_size(operands.k, 1), axis=1)
+
+
+def over_chosen_keys(module: Any, operands: ScoredAttention, settings: LossSettings) -> Results:
+    """The losses and `d_scores`, where one device has all heads."""
+
+    def of_block(per_query: dict[str, jax.Array]) -> Results:
+        own = operands.replace(**per_query)
+        sums = vary_like(module.probabilities(own, settings.scale), own)
+        return tuple(vary_like(result, own) for result in module.over_indices(own, sums))
 
     return map_blocks(of_block, _per_query(operands), _block_size(operands.k, 1), axis=1)
 

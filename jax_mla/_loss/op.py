@@ -12,7 +12,7 @@ from jax_mla._core.axes import Axes
 from jax_mla._core.backend import on_backend, require_platform
 from jax_mla._core.backward import gradients_of, refuse_derivatives
 from jax_mla._core.layout import MeshAxes
-from jax_mla._core.mesh import sharded_like, vary_together
+from jax_mla._core.mesh import may_be_sharded, sharded_like, vary_together
 from jax_mla._core.operands import Operands, Results
 from jax_mla._core.sharding import distribute
 from jax_mla._core.split import join_parts
@@ -24,6 +24,7 @@ from jax_mla._loss.call import (
     AttentionAndIndexer,
     Indexer,
     LossSettings,
+    ScoredAttention,
 )
 from jax_mla._sparse.api import indexer_scores, sparse_attention_probs
 
@@ -69,15 +70,13 @@ def indexer_loss(
         operands = vary_together(AttentionAndIndexer(**attention.arrays() | indexer.arrays()))
         return _named(over_heads(_over_visible_keys(operands, settings)))
     share = dense.Share(settings.head_axes, indexer.indices.shape[1])
-    targets = share.of_sum(_chosen_probabilities(vary_together(attention), settings))
     own = share.of_indexer(indexer)
     assert own.indices is not None
     if scores is None:
         scores = _chosen_scores(own.indices, settings.implementation, *jax.lax.stop_gradient(_learned(own)))
     else:
         scores = share.of(jax.lax.stop_gradient(scores))
-    targets, scores = (sharded_like(x, own.indices) for x in (targets, scores))
-    losses, d_scores = map(_named, xla.divergence(targets, scores, own.indices >= 0))
+    losses, d_scores = map(_named, _divergence(attention, own.indices, scores, share, settings))
     losses = _with_gradients(*vary_together((own.replace(d_scores=d_scores), losses)), settings)
     return over_heads(share.among_zeros(losses))
 
@@ -102,6 +101,17 @@ def _over_visible_keys_backward(settings: LossSettings, operands: AttentionAndIn
 
 
 _over_visible_keys.defvjp(_over_visible_keys_forward, _over_visible_keys_backward)
+
+
+def _divergence(
+    attention: Attention, indices: jax.Array, scores: jax.Array, share: dense.Share, settings: LossSettings
+) -> Results:
+    """The losses and `d_scores` of a share's queries. Shards of the heads must first add their targets up."""
+    if attention.k.shape[2] > 1 and not (share.axes or may_be_sharded(attention)):
+        scored = vary_together(ScoredAttention(**attention.arrays(), scores=scores))
+        return _run(dense.over_chosen_keys, scored, ["starts", "scores"], settings)
+    targets = share.of_sum(_chosen_probabilities(vary_together(attention), settings))
+    return xla.divergence(sharded_like(targets, indices), sharded_like(scores, indices), indices >= 0)
 
 
 def _chosen_probabilities(attention: Attention, settings: LossSettings) -> jax.Array:

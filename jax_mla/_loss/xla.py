@@ -10,7 +10,7 @@ from jax_mla._core.mesh import vary_like
 from jax_mla._core.operands import Results
 from jax_mla._core.softmax import accumulator_dtype, common_dtype, product, softmax_weights
 from jax_mla._core.split import join_parts
-from jax_mla._loss.call import Attention, Indexer, LossSettings
+from jax_mla._loss.call import Attention, Indexer, LossSettings, ScoredAttention
 
 
 def divergence(targets: jax.Array, scores: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -63,6 +63,16 @@ def over_intervals(own: Indexer, targets: jax.Array) -> tuple[jax.Array, jax.Arr
     key = jax.lax.broadcasted_iota(jnp.int32, targets.shape, 2)
     counts = (own.starts[..., None] <= key) & (key < own.ends[..., None])
     return divergence(targets, _sum_over_heads(of_head, own.weights.shape[2], own), counts)
+
+
+def gather(targets: jax.Array, indices: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(targets, indices, axis=2, mode="clip", wrap_negative_indices=False)
+
+
+def over_indices(own: ScoredAttention, targets: jax.Array) -> Results:
+    """The losses and `d_scores`. The targets are those of all keys."""
+    assert own.indices is not None
+    return divergence(gather(targets, own.indices), own.scores, own.indices >= 0)
 
 
 def gradients(own: Indexer, _: LossSettings) -> Results:

@@ -61,7 +61,15 @@ def test_remat_keeps_what_the_gradient_needs(built_extension):
     learned, attention, _, keys = small_case("chosen").arguments()
     policy = jax.checkpoint_policies.save_only_these_names("jax_mla")
     loss = jax.checkpoint(lambda *x: total(*x, implementation=None) ** 2, policy=policy)
-    assert list(count_kernels(jax.value_and_grad(loss), learned, attention, keys).values()) == [1] * 3
+    calls = count_kernels(jax.value_and_grad(loss), learned, attention, keys)
+    assert len(calls) >= 3 and set(calls.values()) == {1}
+
+
+def test_on_a_mesh_of_one_device():
+    """Where no heads can be sharded, the divergence joins the loop over blocks."""
+    case = small_case("chosen")
+    with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()[:1]), "only")):
+        case.assert_matches(case.run("xla"))
 
 
 def specs_of(case, batch, tokens, heads):
