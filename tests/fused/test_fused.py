@@ -115,6 +115,24 @@ def test_the_cache_gets_what_a_separate_write_would_give(implementation, kv_form
     assert (as_bytes(written) != as_bytes(cache)).any()
 
 
+@pytest.mark.xdist_group("gigabytes")
+def test_many_rows_five_gibibytes_into_the_cache(gpu):
+    pages, tokens = 5 * 2**30 // (64 * 576 * 2), 70_000
+
+    @jax.jit
+    def sums(slots):
+        rows = Projection(
+            jnp.ones((tokens, 576), BF16), k_cache=jax_mla.init_kv_cache(pages, 64), slot_mapping=slots
+        )
+        return (
+            jax_mla.finish_projections(rows, implementation="cuda")[0].sum(axis=-1, dtype=jnp.float32).ravel()
+        )
+
+    found = np.asarray(sums(np.arange(-tokens, 0) + pages * 64))
+    assert (found[-tokens:] == 576).all()
+    assert not found[:-tokens].any()
+
+
 def test_several_kv_heads_in_wide_rows(implementation):
     cache, parts = normal(3, 4, 2, 80, dtype=np.float32), (normal(TOKENS, 2, 32), normal(TOKENS, 2, 32))
     (written,) = finish(
