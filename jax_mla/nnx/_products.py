@@ -15,11 +15,13 @@ _JOINED_COLUMNS = 64
 """XLA reads joined matrices in place if they meet at multiples of this. Otherwise it would copy them."""
 _MOST_JOINED = 4
 """It would also copy them if there were more."""
+_MOST_COLUMNS = 48_000
+"""Of all partial sums together. With this many, a product fills the GPU."""
 
 
 def _terms(tokens: int, inputs: int, outputs: int) -> int:
     """Into how many parts the inner axis is cut, so that a product of few tokens fills the GPU."""
-    most = min(inputs // max(256, 6 * tokens), 40000 // outputs)
+    most = min(inputs // max(256, 6 * tokens), _MOST_COLUMNS // outputs)
     return math.gcd(2 ** (max(most, 1).bit_length() - 1), inputs)
 
 
