@@ -49,6 +49,15 @@ SUITES: dict[str, Sequence[Case]] = {
             SparsePrefill(40000 if heads < 128 else 16000, heads, 8192, 2048),
         )
     ],
+    "sweep-overlap": [
+        *(SparseTraining("backward", 2048, heads, 32768, 2048, indices="shared") for heads in (8, 40, 128)),
+        *(SparseTraining("backward", 2048, 16, length, 2048, indices="shared") for length in (2048, 131072)),
+        *(
+            SparseTraining("backward", 2048, 64, 32768, 2048, indices=kind)
+            for kind in ("independent", "loose", "same")
+        ),
+        SparseTraining("backward", 8192, 64, 8192, 2048, indices="shared", documents=8),
+    ],
     "sweep-forward": _prefill(backward=False),
     "sweep-backward": _prefill(backward=True),
     "sweep-training": [

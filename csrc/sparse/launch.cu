@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include "sparse/heuristics.h"
 #include "sparse/problem.cuh"
@@ -12,13 +13,13 @@ struct Scratch {
   const int group_tokens = group_tokens_for(shape), groups = ceil_div(shape.tokens, group_tokens);
   const bool has_unions = group_tokens > 1, has_weights = is_backward(shape.product);
   const int capacity = has_unions ? union_capacity(group_tokens, shape.topk) : 0;
-  const int stored_blocks = has_unions || shape.heads > kBlockRows ? 2 : 1;
+  const int stored_blocks = has_unions || shape.heads > kBlockRows ? item_blocks_for(shape) : 1;
   // The second block's keys may start within a tile.
   const int stored_tiles = ceil_div(std::max(group_tokens / 2, 1) * shape.topk, kTileKeys) + has_unions;
 
   // Calls place(pointer, count for each group), with the most aligned arrays first.
   template <class Place>
-  void for_each_array(uint8_t*& weights, Unions& unions, int*& is_tainted, Place place) const {
+  void for_each_array(uint8_t*& weights, Unions& unions, Place place) const {
     if (has_weights)
       place(weights, int64_t{shape.head_groups()} * stored_blocks * stored_tiles * shape.weight_kinds() *
                          kSquareBytes);
@@ -28,16 +29,13 @@ struct Scratch {
     if (!has_weights) place(unions.origins, group_tokens * capacity);
     place(unions.middles, 1);
     place(unions.counts, 1);
-    if (has_weights) place(is_tainted, 1);
   }
 
   int64_t group_bytes() const {
     uint8_t* weights;
     Unions unions;
-    int* is_tainted;
     int64_t bytes = 0;
-    for_each_array(weights, unions, is_tainted,
-                   [&](auto*& array, int64_t count) { bytes += count * sizeof(*array); });
+    for_each_array(weights, unions, [&](auto*& array, int64_t count) { bytes += count * sizeof(*array); });
     return bytes;
   }
 
@@ -53,6 +51,9 @@ struct Scratch {
     return ceil_div<int64_t>(shape.row_count * row_bytes, kSquareBytes) * kSquareBytes;
   }
 
+  // These come last, and each span starts them as zeros.
+  int64_t notes_bytes() const { return has_weights ? sizeof(WorkingSet) + most_groups() * sizeof(int) : 0; }
+
   void give_to(Problem& problem) const {
     if (shape.is_deterministic) {
       FixedPointSums& fixed = problem.fixed;
@@ -61,11 +62,12 @@ struct Scratch {
       fixed.scales = reinterpret_cast<float*>(fixed.bounds + shape.row_count);
     }
     uint8_t* next = problem.scratch + fixed_point_bytes();
-    for_each_array(problem.weights, problem.unions, problem.is_tainted,
-                   [&]<class Value>(Value*& array, int64_t count) {
-                     array = reinterpret_cast<Value*>(next);
-                     next += most_groups() * count * sizeof(Value);
-                   });
+    for_each_array(problem.weights, problem.unions, [&]<class Value>(Value*& array, int64_t count) {
+      array = reinterpret_cast<Value*>(next);
+      next += most_groups() * count * sizeof(Value);
+    });
+    problem.working_set = reinterpret_cast<WorkingSet*>(next);
+    if (has_weights && has_unions) problem.is_tainted = reinterpret_cast<int*>(problem.working_set + 1);
     problem.capacity = capacity;
     problem.stored_blocks = stored_blocks;
     problem.stored_tiles = stored_tiles;
@@ -90,27 +92,26 @@ void make_unions(const Problem& problem, Stream stream) {
 
 int64_t scratch_bytes(const Shape& shape) {
   const Scratch scratch{shape};
-  return scratch.fixed_point_bytes() + scratch.most_groups() * scratch.group_bytes();
+  return scratch.fixed_point_bytes() + scratch.most_groups() * scratch.group_bytes() + scratch.notes_bytes();
 }
 
 void launch_product(const Params& params, Stream stream) {
   const Scratch scratch{params};
-  Problem problem(params, scratch.group_tokens);
+  Problem problem(params, item_blocks_for(params), scratch.group_tokens);
   scratch.give_to(problem);
   if (scratch.has_weights) {
     const int64_t sum_bytes = sizeof(float) * params.row_count * params.dim;
     stream.fill_bytes(params.sums, 0, sum_bytes);
     if (params.is_deterministic) stream.fill_bytes(params.scratch, 0, scratch.fixed_point_bytes());
-    problem.by_slice = sum_bytes > kL2Budget;
   }
   // Whole waves, so that only the last span ends with idle multiprocessors.
   int span = scratch.most_groups();
-  if (span < scratch.groups && span > multiprocessor_count()) span -= span % multiprocessor_count();
+  const int wave = multiprocessor_count() / std::gcd(multiprocessor_count(), scratch.stored_blocks);
+  if (span < scratch.groups && span > wave) span -= span % wave;
   for (int first = 0; first < scratch.groups; first += span) {
     problem.first_token = first * scratch.group_tokens;
     problem.span_groups = std::min(span, scratch.groups - first);
-    if (problem.is_tainted != nullptr)
-      stream.fill_bytes(problem.is_tainted, 0, sizeof(int) * problem.span_groups);
+    if (scratch.has_weights) stream.fill_bytes(problem.working_set, 0, scratch.notes_bytes());
     if (scratch.has_unions) make_unions(problem, stream);
     launch_weigh(problem, stream);
     if (params.is_deterministic) launch_choose_scales(problem.fixed, params.row_count, stream);

@@ -1,11 +1,11 @@
 // Products of each query's heads with the rows that it picks: the training side of sparse attention.
 //
-// The kernels take 128 query rows at a time: a *group* of neighbouring tokens against the union of their
-// keys, or 128 heads of one token. Such an *item* has two *blocks* of 64 rows, and a block skips the tiles of
-// keys that only the other one picks.
+// The kernels take a *group* of neighbouring tokens against the union of their keys, or 128 heads of one
+// token. Such an *item* has two halves, each of one *block* of 64 rows or two. A block skips the tiles of
+// keys that only the other half picks.
 //
 // A backward pass has two kernels. The first stores each pair's weights, and the second multiplies them out,
-// a slice of the columns at a time. A single one would have room for only 64 rows, and would so double the
+// a slice of the columns at a time. A single one would have room for only 64 rows, and would so multiply the
 // atomic additions, which are what bounds the speed.
 #pragma once
 

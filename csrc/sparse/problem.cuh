@@ -29,18 +29,18 @@ struct Item {
   int first_token, first_head;
 };
 
-// The keys of a group, and the tiles of them that each block takes.
+// The keys of a group, and the tiles of them that each half takes.
 struct KeyList {
   const int* keys;
   const uint8_t* members;  // Null if the group is one token.
   int count;
-  int first_end, second_begin;  // The first block starts at tile 0, and the second goes on to the last.
+  int first_end, second_begin;  // The first half starts at tile 0, and the second goes on to the last.
 
   __device__ int tiles() const { return ceil_div(count, kTileKeys); }
-  __device__ int begin(int block) const { return block == 0 ? 0 : second_begin; }
-  __device__ int end(int block) const { return block == 0 ? first_end : tiles(); }
-  __device__ bool takes(int block, int tile) const {
-    return block == 0 ? tile < first_end : tile >= second_begin;
+  __device__ int begin(int half) const { return half == 0 ? 0 : second_begin; }
+  __device__ int end(int half) const { return half == 0 ? first_end : tiles(); }
+  __device__ bool takes(int half, int tile) const {
+    return half == 0 ? tile < first_end : tile >= second_begin;
   }
 
   // It counts only if it also `picks_row`.
@@ -51,41 +51,49 @@ struct KeyList {
   }
 };
 
-// Copies one slab of a block's rows. What lies outside the array arrives as zeros.
+// Copies some columns of a block's rows. What lies outside the array arrives as zeros.
 struct HeadReader {
   CUtensorMap maps[2];
-  int first_slabs, token_rows;
+  int first_columns, token_rows, row_bytes;
 
-  HeadReader(const Heads& array, const Shape& shape, int token_rows)
-      : first_slabs(array.widths[1] > 0 ? array.widths[0] / kSlabColumns : INT32_MAX),
-        token_rows(token_rows) {
+  HeadReader(const Heads& array, const Shape& shape, int token_rows, int box_columns)
+      : first_columns(array.widths[1] > 0 ? array.widths[0] : INT32_MAX),
+        token_rows(token_rows),
+        row_bytes(2 * box_columns) {
     for (int part = 0; part < 2 && array.widths[part] > 0; ++part) {
-      const int64_t row_bytes = array.widths[part] * 2, token_bytes = shape.heads * row_bytes;
+      const int64_t head_bytes = array.widths[part] * 2, token_bytes = shape.heads * head_bytes;
       maps[part] =
-          make_tensor_map(array.parts[part], {{array.widths[part], 2, kSlabColumns},
-                                              {shape.heads, row_bytes, std::min(token_rows, kBlockRows)},
+          make_tensor_map(array.parts[part], {{array.widths[part], 2, box_columns},
+                                              {shape.heads, head_bytes, std::min(token_rows, kBlockRows)},
                                               {shape.tokens, token_bytes, 1},
                                               {1, token_bytes, 1}});
     }
   }
 
   // So do the rows of tokens that are not `among` the wanted members.
-  __device__ void copy(SharedAddress target, const Item& item, int block, int slab, Barrier& landed,
+  __device__ void copy(SharedAddress target, const Item& item, int block, int column, Barrier& landed,
                        uint32_t among = kAllMembers) const {
-    const bool in_second = slab >= first_slabs;
-    const int column = (slab - (in_second ? first_slabs : 0)) * kSlabColumns;
+    const bool in_second = column >= first_columns;
 #pragma unroll 1
     for (int row = 0; row < kBlockRows; row += token_rows) {
       const int place = block * kBlockRows + row, member = place >> __ffs(token_rows) - 1;
-      copy_box(target + row * kSlabBytes, maps[in_second],
-               {column, item.first_head + (place & token_rows - 1), item.first_token + member,
-                !(among >> member & 1)},
+      copy_box(target + row * row_bytes, maps[in_second],
+               {column - (in_second ? first_columns : 0), item.first_head + (place & token_rows - 1),
+                item.first_token + member, !(among >> member & 1)},
                landed, CachePolicy::EVICT_FIRST);
     }
   }
 };
 
+// The distinct rows of as many neighbouring items as the second kernel runs at once. The first counts them.
+struct WorkingSet {
+  static constexpr int kWords = 4096;
+  uint32_t seen[kWords];  // Rows that are far apart may share a bit.
+  int rows;
+};
+
 struct Problem : Params {
+  int item_blocks;
   int group_tokens, token_rows, token_shift;  // token_rows == 1 << token_shift
   HeadReader q_reader, second_reader;
   int first_token = 0, span_groups = 0;  // Those of this launch.
@@ -96,17 +104,20 @@ struct Problem : Params {
   int* is_tainted = nullptr;
   uint8_t* weights = nullptr;
   int stored_blocks = 0, stored_tiles = 0;  // For each item, and for each of those.
-  bool by_slice = false;                    // Whether all items go through one slice before the next.
-  FixedPointSums fixed = {};                // If deterministic.
+  WorkingSet* working_set = nullptr;
+  FixedPointSums fixed = {};  // If deterministic.
 
-  Problem(const Params& params, int group_tokens)
+  Problem(const Params& params, int item_blocks, int group_tokens)
       : Params(params),
+        item_blocks(item_blocks),
         group_tokens(group_tokens),
-        token_rows(kItemRows / group_tokens),
+        token_rows(item_blocks * kBlockRows / group_tokens),
         token_shift(std::countr_zero(unsigned(token_rows))),
-        q_reader(q, params, token_rows),
-        second_reader(second, params, token_rows) {}
+        q_reader(q, params, token_rows, kSlabColumns),
+        second_reader(second, params, token_rows, kSlabColumns) {}
 
+  constexpr int half_of_block(int block) const { return item_blocks == 2 ? block : block / 2; }
+  constexpr int slices() const { return ceil_div(dim, kSliceColumns); }
   constexpr int items() const { return span_groups * head_groups(); }
   __device__ Item item(unsigned index) const {
     const int group = index / head_groups();
@@ -140,51 +151,24 @@ struct Problem : Params {
 
   __device__ uint8_t* weights_of(const Item& item, const KeyList& list, int block, int tile) const {
     const int64_t stored = (item.group * head_groups() + item.first_head / kItemRows) * stored_blocks + block;
-    return weights + (stored * stored_tiles + tile - list.begin(block)) * (weight_kinds() * kSquareBytes);
+    return weights + (stored * stored_tiles + tile - list.begin(half_of_block(block))) *
+                         (weight_kinds() * kSquareBytes);
   }
 };
 
-// Some warps copy the rows of a tile, with 8 lanes on a slab of a row.
-template <int kWarps>
-class RowGatherer {
-  static constexpr int kPasses = kTileKeys / kWarps / 4;
+// Where some columns of a row of keys are.
+struct RowSource {
+  const uint16_t* start;
+  int columns;  // That exist from there on.
 
- public:
-  __device__ RowGatherer(const Problem& problem, int warp)
-      : problem(problem), first_key(kTileKeys / kWarps * warp) {}
+  RowSource() = default;
+  __device__ RowSource(const Problem& problem, int entry, int column)
+      : start(static_cast<const uint16_t*>(problem.rows) + column + int64_t{entry} * problem.dim),
+        columns(problem.picks_row(entry) ? problem.dim - column : 0) {}
 
-  // Asks for a tile's entries, which `start_tile` then takes.
-  __device__ void look_up(const KeyList& list, int tile, uint32_t among = kAllMembers) {
-    entry = list.entry(tile * kTileKeys + first_key + lane_index() % (4 * kPasses), among);
+  __device__ void copy_vector(SharedAddress target, int offset) const {
+    copy_vector_async(target, start + offset, offset < columns);
   }
-
-  __device__ void start_tile(int first_slab) {
-    const int column = first_slab * kSlabColumns + 8 * vector();
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = __shfl_sync(kAllLanes, entry, row_in_warp(pass));
-      sources[pass] = static_cast<const uint16_t*>(problem.rows) + column + int64_t{row} * problem.dim;
-      columns[pass] = problem.picks_row(row) ? problem.dim - column : 0;
-    }
-  }
-
-  // `slab` counts from the tile's first.
-  __device__ void copy_slab(SharedAddress target, int slab) const {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      copy_vector_async(target + first_key * kSlabBytes + swizzled_offset(row_in_warp(pass), vector()),
-                        sources[pass] + slab * kSlabColumns, slab * kSlabColumns < columns[pass]);
-    }
-  }
-
- private:
-  static __device__ int vector() { return lane_index() % kSlabVectors; }
-  static __device__ int row_in_warp(int pass) { return 4 * pass + lane_index() / kSlabVectors; }
-
-  const Problem& problem;
-  const int first_key;
-  int entry, columns[kPasses];
-  const uint16_t* sources[kPasses];
 };
 
 void launch_weigh(const Problem& problem, Stream stream);

@@ -1,26 +1,25 @@
 // Multiplies each item's keys by 128 resident vectors, and turns the products into weights.
 //
 // Keys go down a tile and the vectors across. For the attention's gradients those are one block's queries and
-// their outputs' gradients, and otherwise both blocks' queries. The two warpgroups take tiles in turn. Each
-// has a ring of its own, through which keys stream a slab at a time.
+// their outputs' gradients, and otherwise both blocks' queries. Keys stream through a ring a slab at a time.
+// Two warpgroups take tiles in turn, so that one multiplies while the other weighs.
 #include "common/launch.cuh"
-#include "common/softmax.cuh"
 #include "common/wgmma.cuh"
-#include "sparse/problem.cuh"
+#include "sparse/weights.cuh"
 
 namespace jax_mla::sparse {
 namespace {
 
 constexpr int kMaxSlabs = kMaxDim / kSlabColumns;
-constexpr int kStages = 5, kRingWarps = 2, kMathWarps = 8, kFillingWarps = 3;
-// The fewest rows that a token has.
-constexpr int kPartRows = kItemRows / kMaxUnionQueries;
+constexpr int kStages = 10, kGatherWarps = 4, kMathWarps = 8;
+// A warpgroup skips the other's tile, and a barrier tells only its last two phases apart.
+static_assert(kStages > kMaxSlabs);
 
 struct Shared {
   alignas(kAtomBytes) uint8_t resident[kMaxSlabs][2][kSquareBytes];
-  uint8_t stages[2][kStages][kSquareBytes];
+  uint8_t stages[kStages][kSquareBytes];
   Barrier resident_full[kMaxSlabs], resident_empty[kMaxSlabs];
-  Barrier full[2][kStages], empty[2][kStages];
+  Barrier landed[kStages], full[kStages], empty[kStages];
 };
 
 template <int kFirst, int kCount>
@@ -28,23 +27,9 @@ struct Blocks {};
 
 template <class Element, Product kProduct>
 struct Weigher {
-  static constexpr bool kIsAttention = kProduct == Product::kAttentionGradients;
-  using Products = float[64];
-  // Indexed like the products of one row. The attention's second half holds delta.
-  using PerHead = float[32];
-
-  struct Work {
-    Item item;
-    KeyList list;
-    int block;       // For the attention's gradients.
-    int begin, end;  // Tiles. Each warpgroup gets at least one, if only to free the resident vectors.
-  };
-
-  // What a thread needs to know of its two keys.
-  struct Picks {
-    int entries[2];  // Or in a group, members.
-    int origins[kMaxUnionQueries / 2];
-  };
+  using Epilogue = Weights<Element, kProduct>;
+  using Work = WeighWork;
+  static constexpr bool kIsAttention = Epilogue::kIsAttention;
 
   const Problem& problem;
   Shared& shared;
@@ -56,10 +41,13 @@ struct Weigher {
     const unsigned blocks = kIsAttention ? problem.stored_blocks : 1;
     int phase = 0;
     for (unsigned index = blockIdx.x; index < problem.items() * blocks; index += gridDim.x, phase ^= 1) {
-      const Item item = problem.item(index >> blocks - 1);
+      const unsigned item_index = index >> blocks / 2;
+      const Item item = problem.item(item_index);
       const KeyList list = problem.list(item);
-      const int block = index & blocks - 1, begin = list.begin(block);
-      body(Work{item, list, block, begin, max(kIsAttention ? list.end(block) : list.tiles(), begin + 2)},
+      // The second half often has a tile more, so a multiprocessor takes the two in turn.
+      const int block = index + item_index / ceil_div(gridDim.x, blocks) * (blocks / 2) & blocks - 1;
+      const int half = problem.half_of_block(block), begin = list.begin(half);
+      body(Work{item, list, block, begin, max(kIsAttention ? list.end(half) : list.tiles(), begin + 2)},
            phase);
     }
   }
@@ -74,7 +62,7 @@ struct Weigher {
           for (int half = 0; half < 2; ++half) {
             (kIsAttention && half ? problem.second_reader : problem.q_reader)
                 .copy(shared_address(shared.resident[slab][half]), work.item,
-                      kIsAttention ? work.block : half, slab, landed);
+                      kIsAttention ? work.block : half, slab * kSlabColumns, landed);
           }
           landed.arrive_expecting(2 * kSquareBytes);
         }
@@ -83,77 +71,105 @@ struct Weigher {
     });
   }
 
+  // Eight lanes copy a slab of a row.
   __device__ void load_rows(int warp) const {
-    const int ring = warp / kRingWarps;
-    RowGatherer<kRingWarps> gatherer(problem, warp % kRingWarps);
+    constexpr int kWarpKeys = kTileKeys / kGatherWarps, kPasses = kWarpKeys / 4;
+    const int first_key = warp * kWarpKeys;
+    const int vector = lane_index() % kSlabVectors, first_row = lane_index() / kSlabVectors;
     RingCursor<kStages> cursor;
     for_each_work([&](const Work& work, int) {
-      gatherer.look_up(work.list, work.begin + ring);
-      for (int tile = work.begin + ring; tile < work.end; tile += 2) {
-        gatherer.start_tile(0);
-        gatherer.look_up(work.list, tile + 2);
+      const auto look_up = [&](int tile) {
+        return work.list.entry(tile * kTileKeys + first_key + lane_index() % kWarpKeys);
+      };
+      int entry = look_up(work.begin);
+      for (int tile = work.begin; tile < work.end; ++tile) {
+        RowSource sources[kPasses];
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass)
+          sources[pass] = {problem, __shfl_sync(kAllLanes, entry, 4 * pass + first_row), 8 * vector};
+        entry = look_up(tile + 1);
 #pragma unroll
         for (int slab = 0; slab < kMaxSlabs; ++slab, cursor.advance()) {
           if (slab == slabs) break;
-          shared.empty[ring][cursor.stage].wait(cursor.previous_phase());
-          gatherer.copy_slab(shared_address(shared.stages[ring][cursor.stage]), slab);
-          shared.full[ring][cursor.stage].arrive_after_async_copies();
+          shared.empty[cursor.stage].wait(cursor.previous_phase());
+          const SharedAddress target = shared_address(shared.stages[cursor.stage]) + first_key * kSlabBytes;
+#pragma unroll
+          for (int pass = 0; pass < kPasses; ++pass)
+            sources[pass].copy_vector(target + swizzled_offset(4 * pass + first_row, vector),
+                                      slab * kSlabColumns);
+          shared.landed[cursor.stage].arrive_after_async_copies();
         }
       }
     });
     wait_for_all_copies();
   }
 
-  // No list has the indices that do not count.
-  __device__ void fill_skipped(int warp) const {
-    constexpr int kBatch = 8;
-    const int end = min(problem.tokens - problem.first_token, problem.span_groups * problem.group_tokens);
-    for (int index = blockIdx.x * kFillingWarps + warp; index < end * problem.head_groups();
-         index += gridDim.x * kFillingWarps) {
-      const int token = problem.first_token + index / problem.head_groups();
-      const KeyList own = {problem.indices + int64_t{token} * problem.topk, nullptr, problem.length(token)};
-      float* const target =
-          problem.sums + (int64_t{problem.first_token} * problem.head_groups() + index) * problem.topk;
-      for (int first = lane_index(); first < problem.topk; first += kBatch * kWarpThreads) {
-        int entries[kBatch];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) entries[i] = own.entry(first + i * kWarpThreads);
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          if (first + i * kWarpThreads < problem.topk && !problem.picks_row(entries[i]))
-            target[first + i * kWarpThreads] = kProduct == Product::kIndexScores ? -INFINITY : 0.f;
-        }
+  // The fence waits for all of a thread's loads and stores, so the warps that multiply must not run it.
+  __device__ void publish_rows() const {
+    RingCursor<kStages> cursor;
+    for_each_work([&](const Work& work, int) {
+      for (int left = (work.end - work.begin) * slabs; left > 0; --left, cursor.advance()) {
+        shared.landed[cursor.stage].wait(cursor.phase);
+        fence_async_proxy();
+        shared.full[cursor.stage].arrive_as_warp();
       }
+    });
+  }
+
+  // Each of the first blocks adds an item from the middle of the span.
+  __device__ void measure_working_set() const {
+    const int sampled = min(problem.items(), 2 * gridDim.x / (problem.slices() * problem.item_blocks));
+    if (blockIdx.x >= sampled) return;
+    const KeyList list = problem.list(problem.item((problem.items() - sampled) / 2 + blockIdx.x));
+    WorkingSet& set = *problem.working_set;
+    int added = 0;
+    constexpr int kBatch = 8;
+    for (int first = lane_index(); first < list.count; first += kBatch * kWarpThreads) {
+      unsigned rows[kBatch], seen[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) rows[i] = list.entry(first + i * kWarpThreads);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        seen[i] = problem.picks_row(rows[i])
+                      ? atomicOr(set.seen + rows[i] / 32 % WorkingSet::kWords, 1 << rows[i] % 32)
+                      : ~0u;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) added += ~seen[i] >> rows[i] % 32 & 1;
     }
+    added = __reduce_add_sync(kAllLanes, added);
+    if (lane_index() == 0) atomicAdd(&set.rows, added);
   }
 
   __device__ void multiply(int warp) const {
-    const int ring = warp / 4, own_key = warp % 4 * 16 + lane_row();
-    RingCursor<kStages> cursor;
+    const Epilogue epilogue{problem};
+    const int own_key = warp % 4 * 16 + lane_row();
+    int turn = warp / 4;
+    RingCursor<kStages> cursor = {turn * slabs};
     for_each_work([&](const Work& work, int phase) {
-      Picks next = look_up(work, (work.begin + ring) * kTileKeys + own_key);
-      PerHead per_head;
-      load_per_head(per_head, work);
-      for (int tile = work.begin + ring; tile < work.end; tile += 2) {
+      auto next = epilogue.look_up(work, (work.begin + turn) * kTileKeys + own_key);
+      typename Epilogue::PerHead per_head;
+      epilogue.load_per_head(per_head, work);
+      for (int tile = work.begin + turn; tile < work.end; tile += 2) {
         const int first_key = tile * kTileKeys + own_key;
-        const Picks picks = next;
-        next = look_up(work, first_key + 2 * kTileKeys);
+        const auto picks = next;
+        next = epilogue.look_up(work, first_key + 2 * kTileKeys);
         const bool first = tile < work.begin + 2, last = tile + 2 >= work.end;
         const auto multiply_halves = [&](auto& products, int first_half) {
-          first || last ? multiply_tile<true>(products, first_half, ring, cursor, phase, last)
-                        : multiply_tile<false>(products, first_half, ring, cursor, phase, false);
+          first || last ? multiply_tile<true>(products, first_half, cursor, phase, last)
+                        : multiply_tile<false>(products, first_half, cursor, phase, false);
         };
         const auto weigh_blocks = [&]<int kFirst, int kCount>(Blocks<kFirst, kCount>) {
           float products[32 * kCount];
           multiply_halves(products, kFirst);
           if constexpr (kIsAttention) {
-            if (problem.is_tainted != nullptr) note_taint(products, work, first);
-            if (tile < work.list.end(work.block))
-              store_attention_weights(products, per_head, picks, work, tile, own_key);
+            if (problem.is_tainted != nullptr) epilogue.note_taint(products, work, first);
+            if (tile < work.list.end(problem.half_of_block(work.block)))
+              epilogue.store_attention_weights(products, per_head, picks, work, tile, own_key);
           } else if constexpr (kProduct == Product::kIndexGradients) {
-            if (tile < work.list.tiles()) store_index_weights<kFirst>(products, picks, work, tile, own_key);
+            if (tile < work.list.tiles())
+              epilogue.template store_index_weights<kFirst>(products, picks, work, tile, own_key);
           } else {
-            store_sums<kFirst>(products, per_head, picks, work);
+            epilogue.template store_sums<kFirst>(products, per_head, picks, work);
           }
         };
         if constexpr (kIsAttention) {
@@ -166,231 +182,61 @@ struct Weigher {
           weigh_blocks(Blocks<1, 1>{});
         }
       }
+      turn ^= (work.end - work.begin) & 1;
     });
   }
 
  private:
-  // In `store_sums`, a lane has one of the two keys, and every other token.
-  static __device__ int summed_half() { return lane_index() % 2; }
-  static __device__ int summed_member(int i) { return 2 * i + lane_index() / 2 % 2; }
-
-  __device__ Picks look_up(const Work& work, int first_key) const {
-    const KeyList& list = work.list;
-    Picks picks;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int key = first_key + 8 * half;
-      picks.entries[half] = list.members == nullptr ? list.entry(key)
-                            : key < list.count      ? __ldg(list.members + key)
-                                                    : 0;
-    }
-    if constexpr (!is_backward(kProduct)) {
-      const int key = first_key + 8 * summed_half();
-#pragma unroll
-      for (int i = 0; i < kMaxUnionQueries / 2; ++i) {
-        picks.origins[i] = key;
-        const int64_t list_index = work.item.group * problem.group_tokens + summed_member(i);
-        if (2 * i + 1 < problem.group_tokens && key < list.count)
-          picks.origins[i] = __ldg(problem.unions.origins + list_index * problem.capacity + key);
-      }
-    }
-    return picks;
-  }
-
-  __device__ uint32_t members(int entry) const {
-    return problem.group_tokens == 1 ? problem.picks_row(entry) : entry;
-  }
-
-  __device__ void load_per_head(PerHead& values, const Work& work) const {
-    if constexpr (kProduct == Product::kIndexGradients) return;
-    constexpr int kRows = kIsAttention ? kBlockRows : kItemRows;
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const int column = i / 2 * 8 + i % 2;
-      const int head = problem.head_of(work.item, work.block * kBlockRows + column % kRows + lane_column());
-      // Heads that do not exist get no weight.
-      values[i] = column >= kRows || kProduct == Product::kIndexScores ? 0.f : INFINITY;
-      if (head >= 0) values[i] = __ldg((column < kRows ? problem.per_head : problem.delta) + head);
-    }
-  }
-
   // The first tile of an item waits for the resident vectors, and the last frees them.
   template <bool kFirstOrLast, int kFloats>
-  __device__ void multiply_tile(float (&products)[kFloats], int first_half, int ring,
-                                RingCursor<kStages>& cursor, int phase, bool last) const {
+  __device__ void multiply_tile(float (&products)[kFloats], int first_half, RingCursor<kStages>& cursor,
+                                int phase, bool last) const {
     const bool leads = lane_index() == 0;
     int previous_stage = 0;
     const auto release = [&](int slab) {
-      shared.empty[ring][previous_stage].arrive_if(leads & (slab >= 0));
+      shared.empty[previous_stage].arrive_if(leads & (slab >= 0));
       if (kFirstOrLast) shared.resident_empty[slab].arrive_if(leads & last & (slab >= 0));
     };
+    int slab = 0;
+    const auto multiply_until = [&](int end, auto& sums) {
 #pragma unroll 1
-    for (int slab = 0; slab < slabs; ++slab, cursor.advance()) {
-      if (kFirstOrLast) shared.resident_full[slab].wait(phase);
-      shared.full[ring][cursor.stage].wait(cursor.phase);
-      fence_async_proxy();
-      const auto keys = summed_over_columns(shared_address(shared.stages[ring][cursor.stage]));
-      const auto vectors = summed_over_columns(shared_address(shared.resident[slab][first_half]));
-      cute::warpgroup_arrive();
+      for (; slab < end; ++slab, cursor.advance()) {
+        if (kFirstOrLast) shared.resident_full[slab].wait(phase);
+        shared.full[cursor.stage].wait(cursor.phase);
+        const auto keys = summed_over_columns(shared_address(shared.stages[cursor.stage]));
+        const auto vectors = summed_over_columns(shared_address(shared.resident[slab][first_half]));
+        cute::warpgroup_arrive();
 #pragma unroll
-      for (int step = 0; step < 4; ++step)
-        wgmma<Element>(products, keys + 32 * step, vectors + 32 * step, slab + step > 0);
-      wgmma_commit();
-      cute::warpgroup_wait<1>();
-      release(slab - 1);
-      previous_stage = cursor.stage;
+        for (int step = 0; step < 4; ++step)
+          wgmma<Element>(sums, keys + 32 * step, vectors + 32 * step, slab + step > 0);
+        wgmma_commit();
+        cute::warpgroup_wait<1>();
+        release(slab - 1);
+        previous_stage = cursor.stage;
+      }
+    };
+    if constexpr (kIsAttention) {
+      // The output's gradient may be narrower than the queries.
+      multiply_until(ceil_div(problem.second.widths[0], kSlabColumns), products);
+      wgmma_wait(products);
+      multiply_until(slabs, columns<kBlockRows>(products, 0));
+    } else {
+      multiply_until(slabs, products);
     }
     wgmma_wait(products);
     release(slabs - 1);
-  }
-
-  static __device__ constexpr int head_of(int element) { return element / 4 * 2 + element % 2; }
-  static __device__ constexpr int part_of(int element) { return column_of(element) / kPartRows; }
-
-  __device__ float probability(float product, float log2_sum_exp) const {
-    // The forward pass summed in another order, and with logits of 1e8 that difference alone can overflow.
-    return fast_exp2(min_keeping_nan(fmaf(product, problem.scale * kLog2E, -log2_sum_exp), 0.f));
-  }
-
-  // A key that is not finite spoils all its products, and so does such a resident vector.
-  __device__ void note_taint(const Products& products, const Work& work, bool is_first_tile) const {
-    float zero = 0 * products[0] + 0 * products[2];
-    if (is_first_tile) {
-#pragma unroll
-      for (int i = 0; i < 64; ++i) zero += half_of(i) == 0 ? 0 * products[i] : 0;
-    }
-    if (zero != 0) problem.is_tainted[work.item.group] = true;
-  }
-
-  // Stores one block's weights for a tile, as squares of each kind. A warp's register is one 8 x 8 matrix.
-  template <int kKinds>
-  __device__ void store_weights(const uint32_t (&pairs)[kKinds][16], const Work& work, int block, int tile,
-                                int own_key) const {
-    uint8_t* const squares = problem.weights_of(work.item, work.list, block, tile);
-#pragma unroll
-    for (int i = 0; i < 32; i += 2) {
-      const int offset = (own_key / 8 + half_of(i)) * kMatrixRowBytes + i / 4 * kMatrixBytes;
-#pragma unroll
-      for (int kind = 0; kind < kKinds; ++kind)
-        __stcs(reinterpret_cast<uint32_t*>(squares + kind * kSquareBytes + offset) + lane_index(),
-               pairs[kind][i / 2]);
-    }
-  }
-
-  // Adds a bound on what those weights will give each key's row. A token that does not pick it has no say.
-  template <int kKinds>
-  __device__ void add_bounds(const uint32_t (&pairs)[kKinds][16], const Picks& picks, const Work& work,
-                             int block, int first_key) const {
-    const int entry = work.list.entry(first_key + 8 * summed_half());
-    float bounds[2] = {};
-#pragma unroll
-    for (int part = 0; part < kBlockRows / kPartRows; ++part) {
-      const int member = problem.member_of(block * kBlockRows + part * kPartRows);
-      const int token = min(work.item.first_token + member, problem.tokens - 1);
-#pragma unroll
-      for (int kind = 0; kind < kKinds; ++kind) {
-        const float factor = __ldg(problem.largest_factors + int64_t{token} * kKinds + kind);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const float2 a = unpack<Element>(pairs[kind][4 * part + half]),
-                       b = unpack<Element>(pairs[kind][4 * part + 2 + half]);
-          if (members(picks.entries[half]) >> member & 1)
-            bounds[half] += factor * (fabsf(a.x) + fabsf(a.y) + fabsf(b.x) + fabsf(b.y));
-        }
-      }
-    }
-    const float bound = select(summed_half(), row_sum(bounds[1]), row_sum(bounds[0]));
-    if (lane_index() % 4 < 2 && problem.picks_row(entry)) problem.fixed.bounds[entry].add(bound);
-  }
-
-  __device__ void store_attention_weights(const Products& products, const PerHead& per_head,
-                                          const Picks& picks, const Work& work, int tile, int own_key) const {
-    uint32_t pairs[2][16];
-#pragma unroll
-    for (int i = 0; i < 32; i += 2) {
-      const bool counts = members(picks.entries[half_of(i)]) >>
-                              problem.member_of(work.block * kBlockRows + part_of(i) * kPartRows) &
-                          1;
-      float weights[2], gradients[2];
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        weights[j] = problem.weight_gain * probability(products[i + j], per_head[head_of(i + j)]);
-        gradients[j] = weights[j] * problem.scale * (products[32 + i + j] - per_head[16 + head_of(i + j)]);
-      }
-      pairs[0][i / 2] = counts ? pack<Element>(gradients[0], gradients[1]) : 0;
-      pairs[1][i / 2] = counts ? pack<Element>(weights[0], weights[1]) : 0;
-    }
-    store_weights(pairs, work, work.block, tile, own_key);
-    if (problem.is_deterministic) add_bounds(pairs, picks, work, work.block, tile * kTileKeys + own_key);
-  }
-
-  template <int kFirstBlock, int kFloats>
-  __device__ void store_index_weights(const float (&products)[kFloats], const Picks& picks, const Work& work,
-                                      int tile, int own_key) const {
-    const float* per_key =
-        problem.per_key + int64_t{work.item.first_token} * problem.topk + tile * kTileKeys + own_key;
-    const float gradients[2] = {members(picks.entries[0]) ? problem.weight_gain * per_key[0] : 0.f,
-                                members(picks.entries[1]) ? problem.weight_gain * per_key[8] : 0.f};
-#pragma unroll
-    for (int block = 0; block < kFloats / 32; ++block) {
-      const auto through_relu = [&](int i) {
-        return products[32 * block + i] > 0.f ? gradients[half_of(i)] : 0.f;
-      };
-      uint32_t pairs[1][16];
-#pragma unroll
-      for (int i = 0; i < 32; i += 2) pairs[0][i / 2] = pack<Element>(through_relu(i), through_relu(i + 1));
-      store_weights(pairs, work, kFirstBlock + block, tile, own_key);
-      if (problem.is_deterministic)
-        add_bounds(pairs, picks, work, kFirstBlock + block, tile * kTileKeys + own_key);
-    }
-  }
-
-  template <int kFirstBlock, int kFloats>
-  __device__ void store_sums(const float (&products)[kFloats], const PerHead& per_head, const Picks& picks,
-                             const Work& work) const {
-    float sums[kMaxUnionQueries][2] = {};
-#pragma unroll
-    for (int i = 0; i < kFloats; ++i) {
-      const int element = 32 * kFirstBlock + i;
-      const float own = per_head[head_of(element)];
-      sums[part_of(element)][half_of(i)] +=
-          kProduct == Product::kIndexScores ? own * relu(products[i]) : probability(products[i], own);
-    }
-    // From parts to tokens.
-#pragma unroll
-    for (int level = 1; level <= std::countr_zero(unsigned{kMaxUnionQueries}); ++level) {
-      if (kMaxUnionQueries >> level < problem.group_tokens) continue;
-#pragma unroll
-      for (int i = 0; i < kMaxUnionQueries; ++i) {
-        if (i < 2 * kMaxUnionQueries >> level)
-          sums[i / 2][i % 2] = sums[i / 2 * 2][i % 2] + sums[i / 2 * 2 + 1][i % 2];
-      }
-    }
-    // Two lanes swap, so that each has the total of one value.
-    const auto total = [](int distance, float first, float second) {
-      const bool has_second = lane_index() & distance;
-      return select(has_second, second, first) +
-             __shfl_xor_sync(kAllLanes, select(has_second, first, second), distance);
-    };
-    const uint32_t picked_by = members(summed_half() ? picks.entries[1] : picks.entries[0]);
-#pragma unroll
-    for (int i = 0; i < kMaxUnionQueries / 2; ++i) {
-      if (2 * i >= problem.group_tokens) continue;
-      const float sum = total(2, total(1, sums[2 * i][0], sums[2 * i][1]),
-                              total(1, sums[2 * i + 1][0], sums[2 * i + 1][1]));
-      const int64_t row = int64_t{work.item.first_token + summed_member(i)} * problem.head_groups() +
-                          work.item.first_head / kItemRows;
-      if (picked_by >> summed_member(i) & 1) problem.sums[row * problem.topk + picks.origins[i]] = sum;
-    }
+    cursor.stage += slabs;
+    if (cursor.stage >= kStages) cursor = {cursor.stage - kStages, cursor.phase ^ 1};
   }
 };
 
 template <class Element, Product kProduct>
 __global__ void __launch_bounds__(kThreads, 1) weigh_kernel(const __grid_constant__ Problem problem) {
   Shared& shared = dynamic_shared<Shared>();
-  if (threadIdx.x < 2 * kStages) {
-    shared.full[threadIdx.x % 2][threadIdx.x / 2].init(kRingWarps * kWarpThreads);
-    shared.empty[threadIdx.x % 2][threadIdx.x / 2].init(kMathWarps / 2);
+  if (threadIdx.x < kStages) {
+    shared.landed[threadIdx.x].init(kGatherWarps * kWarpThreads);
+    shared.full[threadIdx.x].init(1);
+    shared.empty[threadIdx.x].init(kMathWarps / 2);
     if (threadIdx.x < kMaxSlabs) {
       shared.resident_full[threadIdx.x].init(1);
       shared.resident_empty[threadIdx.x].init(kMathWarps);
@@ -402,17 +248,20 @@ __global__ void __launch_bounds__(kThreads, 1) weigh_kernel(const __grid_constan
   constexpr int kEven = even_registers(kThreads);
   const int warp = warp_index();
   if (warp < kMathWarps) {
-    resize_registers<kEven, 200>();
+    resize_registers<kEven, 208>();
     roles.multiply(warp);
   } else if (warp < kMathWarps + 4) {
-    resize_registers<kEven, 72>();
+    resize_registers<kEven, 56>();
     roles.load_rows(warp - kMathWarps);
   } else {
     resize_registers<kEven, 40>();
     if (warp == kMathWarps + 4) {
       roles.load_by_tma();
-    } else if (!is_backward(kProduct)) {
-      roles.fill_skipped(warp - kMathWarps - 5);
+    } else if (warp == kMathWarps + 5) {
+      roles.publish_rows();
+    } else if (warp == kMathWarps + 6) {
+      is_backward(kProduct) ? roles.measure_working_set()
+                            : Weights<Element, kProduct>{problem}.fill_skipped();
     }
   }
 }

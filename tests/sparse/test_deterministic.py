@@ -54,6 +54,8 @@ def test_what_is_not_finite_shows_in_its_own_rows(implementation, value):
 def test_many_terms_that_cancel(hopper):
     """Exact sums would be zero, so all that is left shows the order of the additions, or their precision."""
     case = overlapping(make_case(heads=65, topk=1024, dims=(288, 256), rows=1100), 1100)
+    # The forward pass splits only some copies of a query, so they may round `out` differently.
+    case.d_out[...] = 0
     signs = np.random.default_rng(0).permutation(np.resize([1, -1], 700))
     once = oracle.f64(repeatable("cuda", case)[1])
     q, _, indices, lengths = (np.concatenate([x] * len(signs)) for x in case.arrays()[:4])

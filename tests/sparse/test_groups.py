@@ -8,7 +8,7 @@ TOKENS, TOPK, ROWS = 19, 150, 3000
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("heads", [3, 16, 20, 64])
+@pytest.mark.parametrize("heads", [3, 16, 20, 64, 100])
 def test_any_overlap(implementation, heads):
     for pool in (TOPK, 300, ROWS):
         case = overlapping(make_case(TOKENS, heads, TOPK, rows=ROWS), pool)
@@ -26,7 +26,7 @@ def test_repeats_count(implementation, keys):
     np.testing.assert_allclose(result, expected_probabilities(case), rtol=1e-4, atol=1e-7)
 
 
-@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize("heads", [16, 100])
 @pytest.mark.parametrize("spoiled", ["kv", "q", "d_out", "d_lse"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_neighbours_nan_stays_out(implementation, heads, spoiled, value):
