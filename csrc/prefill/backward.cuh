@@ -60,10 +60,15 @@ struct Statistics {
   __device__ void find_weights(float (&scores)[8 * kSteps], Fragment (&rounded)[kSteps], float scale_log2,
                                const TileInfo<Shape>& info, int first_column) const {
     for_each_pair<0, 8 * kSteps>(info, first_column, [&](int i, float2 log2_sum_exp) {
-      scores[i] = fast_exp2(fmaf(scores[i], scale_log2, -log2_sum_exp.x));
-      scores[i + 1] = fast_exp2(fmaf(scores[i + 1], scale_log2, -log2_sum_exp.y));
-      rounded[i / 8].word[i / 2 % 4] = pack<typename Shape::Element>(scores[i], scores[i + 1]);
+      scores[i] = fmaf(scores[i], scale_log2, -log2_sum_exp.x);
+      scores[i + 1] = fmaf(scores[i + 1], scale_log2, -log2_sum_exp.y);
     });
+#pragma unroll
+    for (int i = 0; i < 8 * kSteps; i += 2) {
+      scores[i] = fast_exp2(scores[i]);
+      scores[i + 1] = fast_exp2(scores[i + 1]);
+      rounded[i / 8].word[i / 2 % 4] = pack<typename Shape::Element>(scores[i], scores[i + 1]);
+    }
   }
 
   // Turns dP into dS. `weights(i)` gives elements i and i + 1 of P.

@@ -18,33 +18,37 @@ MaskWords mask_words_of(const Array& array) {
   return {static_cast<uint32_t*>(array.data), array.size(1), array.size(2)};
 }
 
-Inputs inputs_of(Call& call) {
+Inputs inputs_of(Call& call, bool owns_queries) {
   // These three may be one packed array.
   const auto view = [&](const std::string& name) {
     return columns_of(call.operand(name), call.attribute<int>(name + "_first"),
                       call.attribute<int>(name + "_width"));
   };
-  const Array sequences = call.operand("sequences"), classes = call.optional_operand("classes");
-  return {.element = call.operand("q").element(),
+  const Array sequences = call.optional_operand("sequences"), classes = call.optional_operand("classes");
+  const Array q = call.operand("q");
+  const Span keys = {0, call.operand("k").size(1), 0}, queries = {0, q.size(1), keys.length - q.size(1)};
+  return {.element = q.element(),
           .needs_isolation = call.attribute<bool>("needs_isolation"),
           .q = {view("q"), columns_of(call.optional_operand("q_rope"))},
           .k = {view("k"), columns_of(call.optional_operand("k_rope"))},
           .v = {view("v")},
           .softmax_scale = call.attribute<float>("softmax_scale"),
           .schedule = {.sequences = sequences.ints<Sequence>(),
-                       .sequence_count = sequences.size(0) - 1,
+                       .first = {owns_queries ? queries : keys, owns_queries ? keys : queries},
+                       .sequence_count = sequences.data == nullptr ? q.size(0) : sequences.size(0) - 1,
                        .rule = call.mask_rule(),
                        .classes = static_cast<const TileClass*>(classes.data),
                        .own_tiles = classes.size(1),
                        .other_tiles = classes.size(2),
                        .own_tags = call.optional_operand("own_tags").ints<Tag>(),
                        .other_tags = call.optional_operand("other_tags").ints<Tag>(),
-                       .mask = mask_words_of(call.optional_operand("mask"))},
+                       .mask = mask_words_of(call.optional_operand("mask")),
+                       .reach = call.optional_operand("reach").ints()},
           .scratch = call.result("scratch").ints<Scratch>()};
 }
 
 void forward(Call& call) {
-  ForwardParams params = {inputs_of(call)};
+  ForwardParams params = {inputs_of(call, true)};
   params.sink = call.optional_operand("sink").floats();
   params.out = {columns_of(call.result("out"))};
   params.lse = call.result("lse").floats();
@@ -54,7 +58,7 @@ void forward(Call& call) {
 
 void backward(Call& call) {
   const auto gradient = [&](const char* name) { return columns_of(call.optional_result(name)); };
-  BackwardParams params = {inputs_of(call)};
+  BackwardParams params = {inputs_of(call, gradient("dk").width == 0)};
   params.d_out = {columns_of(call.operand("d_out"))};
   params.log2_sum_exp = call.operand("log2_sum_exp").floats();
   params.delta = call.operand("delta").floats();
@@ -73,6 +77,8 @@ void pack_mask(Call& call) {
   const Array choice = call.operand("choice"), bits = call.result("bits");
   const PackParams params = {.choice = choice.data,
                              .from_indices = choice.dtype == ffi::S32,
+                             .ends = call.optional_operand("ends").ints(),
+                             .queries = choice.size(1),
                              .rows = int64_t{choice.size(0)} * choice.size(1),
                              .entries = choice.size(2),
                              .keys = call.attribute<int>("kv_len"),

@@ -38,23 +38,39 @@ struct ForwardProblem {
     largest = {fmaxf(before.x, largest_of(scores, 0)), fmaxf(before.y, largest_of(scores, 1))};
   }
 
-  // Writes the statistics of a warp's 16 rows. Gives the factors on this thread's two rows of the output.
+  // For a warp's 16 rows: calls store(factors) with the factors on this thread's two rows of the output, and
+  // then writes their statistics.
+  template <class Store>
+  __device__ void finish_rows_with(const Work& work, int first_row, OnlineSoftmax& softmax,
+                                   const float2& largest, Store store) const {
+    if (work.invalid) softmax.invalidate();
+    const RowTotal totals[2] = {softmax.total(0), softmax.total(1)};
+    float factors[2] = {totals[0].normaliser(), totals[1].normaliser()};
+    if (sink != nullptr) [[unlikely]] {
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        factors[half] *= sink_factor(__ldg(sink + work.head), totals[half].log2_sum_exp());
+    }
+    store(factors);
+
+    // The first two of a row's four lanes take a half each.
+    const int half = lane_index() % 2;
+    const RowTotal total = half ? totals[1] : totals[0];
+    const int row = work.row_index(first_row + 8 * half + lane_row(), loads.own_heads);
+    const bool writes = row >= 0 & lane_index() % 4 < 2;
+    if (writes) lse[row] = total.log2_sum_exp() * kLn2;
+    if (max_logits != nullptr) [[unlikely]] {
+      const float2 logits = {row_max(largest.x) * scale, row_max(largest.y) * scale};
+      if (writes) max_logits[row] = isnan(total.sum) ? NAN : half ? logits.y : logits.x;
+    }
+  }
+
   __device__ void finish_rows(const Work& work, int first_row, OnlineSoftmax& softmax, const float2& largest,
                               float (&factors)[2]) const {
-    if (work.invalid) softmax.invalidate();
-    const float own_sink = sink == nullptr ? -INFINITY : __ldg(sink + work.head);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const RowTotal total = softmax.total(half);
-      const int row = work.row_index(first_row + 8 * half + lane_row(), loads.own_heads);
-      factors[half] = total.normaliser() * sink_factor(own_sink, total.log2_sum_exp());
-      const bool leads = row >= 0 && lane_column() == 0;
-      if (leads) lse[row] = total.log2_sum_exp() * kLn2;
-      if (max_logits != nullptr) [[unlikely]] {
-        const float logit = row_max(half ? largest.y : largest.x) * scale;
-        if (leads) max_logits[row] = isnan(total.sum) ? NAN : logit;
-      }
-    }
+    finish_rows_with(work, first_row, softmax, largest, [&](const float (&found)[2]) {
+      factors[0] = found[0];
+      factors[1] = found[1];
+    });
   }
 };
 

@@ -40,8 +40,4 @@ constexpr int kWaryTiles = 32;
 // unbalance the blocks.
 constexpr int kClaimAhead = 3;
 
-// The first block to visit a tile of queries waits for memory, and holds up those that add to its sums
-// afterwards. So it fetches this many tiles ahead.
-constexpr int kPrefetchTiles = 3;
-
 }  // namespace jax_mla::prefill

@@ -51,9 +51,11 @@ struct MaskWords {
 };
 
 struct Schedule {
-  const Sequence* sequences;  // Ends with an empty one, after the last token of either side.
-  int sequence_count;         // Not counting that one.
-  MaskRule rule;              // As the own side sees the other.
+  // Ends with an empty one, after the last token of either side. Null if all are like `first`, end to end.
+  const Sequence* sequences;
+  Sequence first;
+  int sequence_count;  // Not counting that one.
+  MaskRule rule;       // As the own side sees the other.
 
   // With tags or a mask, the classes [sequence, own_tiles, other_tiles] say which tiles to visit.
   const TileClass* classes;
@@ -63,6 +65,7 @@ struct Schedule {
   const Tag* other_tags;
   MaskWords mask;  // If there is one, it stands for the rule and the tags too.
 
+  const int* reach;    // If not null, about how many other rows a head's running items stream.
   int* claimed_items;  // Scratch. Null inside a kernel whose blocks have at most one item each.
 };
 
@@ -117,6 +120,8 @@ constexpr int sum_tiles(int tokens, int sequences) { return tokens / kSumRows + 
 struct PackParams {
   const void* choice;
   bool from_indices;
+  const int* ends;  // Null, or for each of a sequence's `queries` the first key whose bool need not be read.
+  int queries;
   int64_t rows;
   int entries, keys, words;
   uint32_t* bits;

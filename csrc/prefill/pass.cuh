@@ -135,6 +135,7 @@ __device__ inline void copy_row_info(TileInfo<Shape>& info, const PassParams& pa
 // Fills the own rows, or the other ones, that no item visits. All filling warps of the grid share each gap.
 template <bool kOwn, int kFills>
 __device__ inline void fill_gaps(const Schedule& schedule, const Fill (&fills)[kFills], int warp, int warps) {
+  if (schedule.sequences == nullptr) return;
   for (int base = 0; base <= schedule.sequence_count; base += kWarpThreads) {
     const int index = base + lane_index();
     Interval gap = {0, 0};

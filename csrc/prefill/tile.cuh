@@ -50,7 +50,10 @@ __device__ inline void store_vector(const Matrix& matrix, int row, int column, u
   const int width = in_rope ? matrix.rope.width : matrix.nope.width;
   column -= in_rope ? matrix.nope.width : 0;
   uint16_t* data = static_cast<uint16_t*>(in_rope ? matrix.rope.data : matrix.nope.data);
-  store_if((row >= 0) & (column < width), data + column + int64_t{row} * width, bytes);
+  // As store_if, but results are the first to leave the L2.
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.cs.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+                   data + column + int64_t{row} * width),
+               "r"(bytes.x), "r"(bytes.y), "r"(bytes.z), "r"(bytes.w), "r"((row >= 0) & (column < width)));
 }
 
 // Stores a warp's accumulator from `first_column` on.

@@ -324,7 +324,8 @@ def _attend(
     )
     backend = choose_backend(implementation, lambda: cuda.why_unsupported(operands, settings))
     if choice is not None and choice.dtype == bool:
-        operands = operands.replace(mask=bitmask.pack_bools(choice, backend))
+        hides_later_keys = settings.rule.after == 0 and operands.kv_positions is None
+        operands = operands.replace(mask=bitmask.pack_bools(choice, backend, hides_later_keys))
     elif choice is not None:
         operands = operands.replace(mask=bitmask.pack_indices(choice, operands.kv_len, backend))
     return prefill(operands, settings, backend)

@@ -8,6 +8,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_mla._core.axes import Axes
 from jax_mla._core.backend import Backend, on_backend
@@ -21,14 +22,23 @@ _ROW_ALIGNMENT = 128
 
 
 class _Choice(Operands):
-    """Holds one of the two."""
+    """Holds one of the first two."""
 
     bools: jax.Array | None = operand(jnp.bool_, "batch q_len kv_len", default=None)
     indices: jax.Array | None = operand(jnp.int32, "batch q_len topk", default=None)
+    ends: jax.Array | None = operand(jnp.int32, "q_len", default=None)
+    """Another mask hides the keys from here on, so their bits may be anything."""
+
+    @property
+    def rows(self) -> jax.Array:
+        return next(x for x in (self.bools, self.indices) if x is not None)
 
 
-def pack_bools(mask: jax.Array, backend: Backend) -> jax.Array:
-    return _pack(_Choice(bools=mask), mask.shape[2], backend)
+def pack_bools(mask: jax.Array, backend: Backend, causal: bool = False) -> jax.Array:
+    """`causal` spares reading the keys that a causal mask on the default positions hides."""
+    _, q_len, kv_len = mask.shape
+    ends = jnp.asarray(np.arange(kv_len - q_len, kv_len) + 1, jnp.int32) if causal else None
+    return _pack(_Choice(bools=mask, ends=ends), kv_len, backend)
 
 
 def pack_indices(indices: jax.Array, kv_len: int, backend: Backend) -> jax.Array:
@@ -55,12 +65,14 @@ def _words(kv_len: int) -> int:
 
 
 def _pack_with_kernel(choice: _Choice, kv_len: int) -> Results:
-    (rows,) = choice.arrays().values()
+    rows = choice.rows
     bits = jax.ShapeDtypeStruct((*rows.shape[:2], _words(kv_len)), jnp.uint32)
     if rows.size == 0 or kv_len == 0:
         return (jnp.zeros(bits.shape, bits.dtype),)
     return tuple(
-        call_kernel("jax_mla_pack_mask", {"choice": rows}, {"bits": bits}, {"kv_len": kv_len}).values()
+        call_kernel(
+            "jax_mla_pack_mask", {"choice": rows, "ends": choice.ends}, {"bits": bits}, {"kv_len": kv_len}
+        ).values()
     )
 
 
@@ -78,5 +90,5 @@ def _pack_with_xla(choice: _Choice, kv_len: int) -> Results:
         bits = counts.astype(jnp.uint32) << (keys % WORD_BITS).astype(jnp.uint32)
         return jax.ops.segment_sum(bits, keys // WORD_BITS, _words(kv_len))
 
-    (rows,) = choice.arrays().values()
+    rows = choice.rows
     return (jax.vmap(jax.vmap(from_bools if choice.indices is None else from_indices))(rows),)

@@ -110,11 +110,15 @@ def _schedule(
     def own_first(of_queries: _Side, of_keys: _Side) -> tuple[_Side, _Side]:
         return (of_queries, of_keys) if owns_queries else (of_keys, of_queries)
 
-    whole = Sequences.of(operands)
+    tables = {}
     has_classes = operands.has_tags or operands.mask is not None
-    queries, keys, invalid = whole if has_classes else whole.trimmed(settings.rule)
-    tokens = own_first(operands.q_len, operands.kv_len)
-    tables = {"sequences": _sequence_table(*own_first(queries, keys), invalid, tokens, tile_rows[0])}
+    has_whole_rows = operands.cu_seqlens_q is None and operands.query_shard is None
+    # Without a table, the kernels take each row of the batch as a sequence.
+    if not (has_whole_rows and (has_classes or operands.q_len == operands.kv_len)):
+        whole = Sequences.of(operands)
+        queries, keys, invalid = whole if has_classes else whole.trimmed(settings.rule)
+        tokens = own_first(operands.q_len, operands.kv_len)
+        tables["sequences"] = _sequence_table(*own_first(queries, keys), invalid, tokens, tile_rows[0])
     if operands.mask is not None:
         tables |= _arrange_mask(operands, settings.rule, owns_queries, tile_rows)
     elif operands.has_tags:
@@ -136,6 +140,12 @@ def _with_turns(classes: jax.Array, query_tiles: int) -> dict[str, jax.Array]:
     classes = jnp.where((visits == 0) & (key_tile == 0) & (query_tile < query_tiles), MASKED, classes)
     turns = 2 * earlier + (earlier + 1 >= visits).astype(jnp.int32)
     return {"classes": classes, "turns": jnp.where(classes == SKIPPED, -1, turns)}
+
+
+def _reach(classes: jax.Array, query_rows: int) -> jax.Array:
+    """The length of the causal document whose tiles of keys would have as much to do."""
+    visits = (classes != SKIPPED).sum(axis=2, dtype=jnp.float32)
+    return (1.5 * query_rows * jnp.square(visits).sum() / visits.sum().clip(1)).astype(jnp.int32)[None]
 
 
 def _needs_isolation(operands: PrefillOperands, settings: PrefillSettings) -> bool:
@@ -221,6 +231,7 @@ def backward(operands: BackwardOperands, settings: PrefillSettings) -> Results:
     batch, tokens, heads, _ = q.shape
     key_rows, query_rows = _tile_rows(operands, settings, owns_queries=False)
     if settings.hopper and "classes" in tables:
+        tables["reach"] = _reach(tables["classes"], query_rows)
         tables |= _with_turns(tables["classes"], -(-tokens // query_rows))
     if settings.hopper and operands.kv_len <= key_rows:
         return run_pass(False, tables, of_queries | of_keys)

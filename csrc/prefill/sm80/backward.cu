@@ -84,7 +84,7 @@ struct Backward {
     write_gradients(problem, shared);
   }
 
- protected:
+ private:
   static __device__ void copy_own_tiles(const Problem& problem, Shared& shared) {
     const Work& work = shared.work;
     problem.loads.own[0].template copy<kThreads>(shared.keywide, work.own, work.first_row, work.head);
@@ -228,127 +228,11 @@ struct Backward {
   }
 };
 
-// With dims of 128, a warp has the registers for a whole gradient of its keys. So one warp of each pair finds
-// P and dV, and the other dP, dS and dK. Their parts are twice as wide, and need a seventh fewer reads.
-template <class Shape, bool kAddsToQueries>
-struct SplitBackward : Backward<Shape, kAddsToQueries> {
-  using Base = Backward<Shape, kAddsToQueries>;
-  using Element = typename Shape::Element;
-  using Base::kOtherRows, Base::kOtherSteps, Base::kRowTiles, Base::kThreads;
-  using Stream = TileStream<Shape, kThreads>;
-  using Scores = float[kRowTiles][kOtherRows / 2];
-  using Weights = Fragment[kRowTiles][kOtherSteps];
-
-  enum NamedBarrier {
-    kFirstWeightsBarrier = 1,  // One for each pair: P is in the swap tile.
-  };
-
-  static __device__ void run(const typename Base::Problem& problem, typename Base::Shared& shared, int warp) {
-    Base::copy_own_tiles(problem, shared);
-    Stream stream(problem.loads, shared.work);
-    stream.copy_keywide(shared.streamed, shared.info);
-    stream.copy_valuewide(shared.streamed);
-    const bool weighs = warp % 2 == 0;
-    const int first_row = warp / 2 * 16 * kRowTiles;
-    auto& own = weighs ? shared.keywide : shared.valuewide;
-    const auto streamed = [&](bool keywide) -> auto& {
-      return keywide ? shared.streamed.keywide : shared.streamed.valuewide;
-    };
-    float gradient[kRowTiles][Shape::kDim / 2] = {};
-#pragma unroll 1
-    while (stream.left > 0) {
-      stream.isolate_if_needed(shared.streamed, shared.info);
-      MaskBits<kOtherRows> bits[kRowTiles];
-      if (weighs) stream.load_mask_bits(bits, first_row, 0);
-      await_tiles();
-      Scores scores;
-      multiply_rows<Element>(scores, own, first_row, streamed(weighs), 0);
-      Weights rounded;
-      if (weighs) {
-        find_weights(rounded, scores, problem, shared, stream, bits, first_row);
-      } else {
-        find_score_gradients(rounded, scores, shared, first_row);
-      }
-      const Squares rows(streamed(!weighs));
-      multiply<Element, kOtherSteps>(
-          gradient, [&](int tile, int step) { return rounded[tile][step]; },
-          [&](int step, int square) { return rows.right(step, square); });
-
-      const int first_query = stream.first_row(), head = stream.head;
-      stream.advance();
-      __syncthreads();
-      stream.copy_keywide(shared.streamed, shared.info);
-      stream.copy_valuewide(shared.streamed);
-      if constexpr (kAddsToQueries) Base::add_to_queries(problem, shared, first_query, head, warp);
-    }
-
-    __syncthreads();
-    const float factor = weighs ? 1.f : problem.scale;
-#pragma unroll
-    for (int tile = 0; tile < kRowTiles; ++tile) {
-      report_non_finite(problem.loads, gradient[tile]);
-      stage_rows<Element>(Squares(weighs ? shared.valuewide : shared.keywide, first_row), tile,
-                          gradient[tile], {factor, factor});
-    }
-    Base::write_gradients(problem, shared);
-  }
-
- private:
-  // P passes between the same lanes of a pair, so it keeps their order.
-  static __device__ Fragment& swapped(typename Base::Shared& shared, int first_row, int tile, int step) {
-    auto* const fragments = reinterpret_cast<Fragment*>(shared.swap.bytes + Base::Swap::kSlabStride);
-    return fragments[((first_row / 16 + tile) * kOtherSteps + step) * kWarpThreads + lane_index()];
-  }
-
-  static __device__ int barrier_of(int first_row) {
-    return kFirstWeightsBarrier + first_row / (16 * kRowTiles);
-  }
-
-  static __device__ void find_weights(Weights& rounded, Scores& scores, const typename Base::Problem& problem,
-                                      typename Base::Shared& shared, const Stream& stream,
-                                      const MaskBits<kOtherRows> (&bits)[kRowTiles], int first_row) {
-    if (stream.needs_mask()) [[unlikely]] {
-#pragma unroll
-      for (int tile = 0; tile < kRowTiles; ++tile) {
-        mask_scores(scores[tile], problem.loads.schedule, shared.work, first_row + 16 * tile,
-                    stream.first_row(), shared.info.tags, bits[tile]);
-      }
-    }
-#pragma unroll
-    for (int tile = 0; tile < kRowTiles; ++tile)
-      Statistics<Shape>{}.find_weights(scores[tile], rounded[tile], problem.scale_log2, shared.info, 0);
-#pragma unroll
-    for (int i = 0; i < kRowTiles * kOtherSteps; ++i)
-      swapped(shared, first_row, i / kOtherSteps, i % kOtherSteps) =
-          rounded[i / kOtherSteps][i % kOtherSteps];
-    signal_threads(barrier_of(first_row), 2 * kWarpThreads);
-  }
-
-  static __device__ void find_score_gradients(Weights& rounded, Scores& d_scores,
-                                              typename Base::Shared& shared, int first_row) {
-    sync_threads(barrier_of(first_row), 2 * kWarpThreads);
-    const Squares swap(shared.swap, first_row);
-#pragma unroll
-    for (int tile = 0; tile < kRowTiles; ++tile) {
-#pragma unroll
-      for (int step = 0; step < kOtherSteps; ++step)
-        rounded[tile][step] = swapped(shared, first_row, tile, step);
-      Statistics<Shape>{}.find_score_gradients(
-          d_scores[tile], [&](int i) { return rounded_pair<Element>(rounded[tile], i); }, shared.info, 0);
-      to_fragments<Element>(rounded[tile], d_scores[tile]);
-#pragma unroll
-      for (int step = 0; step < kAddsToQueries * kOtherSteps; ++step)
-        swap.store(tile, step, rounded[tile][step]);
-    }
-  }
-};
-
 template <Pass kPass>
 void launch_backward_pass(const BackwardParams& params, Stream stream) {
   with_pass_shape<true, kPass == Pass::kQueries, false>(params, [&]<class Shape>(Shape) {
-    constexpr bool kAdds = kPass == Pass::kAll, kSplits = Shape::kDim == 128 && !Shape::kOwnsQueries;
-    using Math = std::conditional_t<kSplits, SplitBackward<Shape, kAdds>, Backward<Shape, kAdds>>;
-    launch_math<Math>(params, stream, [&](const PassParams& pass, auto kernel) {
+    constexpr bool kAdds = kPass == Pass::kAll;
+    launch_math<Backward<Shape, kAdds>>(params, stream, [&](const PassParams& pass, auto kernel) {
       kAdds ? with_query_sums<Shape>(params, pass, stream, kernel) : kernel();
     });
   });

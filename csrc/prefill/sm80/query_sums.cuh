@@ -31,7 +31,7 @@ __device__ inline void round_tile(const SumTiles& sums, const PassParams& pass, 
   // Tokens up to the next sequence go with this one, and those before the first with an imagined one. Their
   // sums are zero.
   const auto start_of = [&](int sequence) {
-    return sequence < 0 ? 0 : schedule.sequences[sequence].other.start;
+    return sequence < 0 ? 0 : sequence_at(schedule, sequence).other.start;
   };
   int sequence = -1;
   for (int end = schedule.sequence_count; sequence + 1 < end;) {

@@ -16,22 +16,13 @@ struct Backward {
   using Pipe = Pipeline<Shape>;
   using Cursor = typename Pipe::Cursor;
   using Problem = FusedProblem;
-  using Adder = sm90::Adder<Shape>;
   static constexpr int kQueries = Shape::kOtherRows;
   // Whether there are registers for the scores and dP at the same time.
   static constexpr bool kHoldsBoth = Shape::kDim + Shape::kDimV <= 256;
 
-  // Left alone, the warpgroups fall into step, and leave the tensor cores idle while both exponentiate. So
-  // each starts a tile only when the other has got this far. The best point was measured for each dim.
-  enum class Handover { kAfterScores, kAfterValues, kAfterKeys };
-  static constexpr Handover kHandover = kHoldsBoth ? Handover::kAfterScores : Handover::kAfterKeys;
-
-  enum NamedBarrier {
-    kFirstTurnBarrier = 1,  // One for each warpgroup: it may start a tile.
-  };
-
   using Scores = float[kQueries / 2];
   using Packed = Fragment[kQueries / 16];
+  using Part = QueryPart<Element, Shape::kDim>;
 
   struct Shared {
     Tile<Shape::kOwnRows, kQueries> swaps[2];  // dS of each stage.
@@ -55,7 +46,6 @@ struct Backward {
   static __device__ void run(const Problem& problem, Shared& shared, int warp) {
     Pipe& pipe = shared.pipe;
     const int warpgroup = warp / 4, lag = 1 - warpgroup;
-    if (warpgroup == 1) signal_threads(kFirstTurnBarrier, kMathThreads);
     unsigned started = 0;  // Tiles of all items.
     for (int item = 0;; ++item) {
       pipe.own_full.wait(item & 1);
@@ -66,67 +56,82 @@ struct Backward {
 #pragma unroll 1
       for (int tile = 0; tile <= tiles; ++tile) {
         const unsigned due = started - lag;
+        const Cursor swap = cursor_at(due);
+        const bool has_part = tile >= lag && tile - lag < tiles;
+        Part part(shared.handoff, warpgroup, due & 1);
+        const auto await_part = [&] {
+          if (!has_part) return;
+          shared.swapped[swap.stage].wait(swap.phase);
+          part.await_plan();
+        };
         if (tile < tiles) [[likely]] {
-          add_tile(gradients, problem, shared, work, warp, started++, lag && tile > 0);
+          add_tile(gradients, problem, shared, work, warp, {started++, tile, tiles}, await_part);
         } else {
+          shared.handoff.publish_if(tile > lag, warpgroup);
           // The swap tile that comes next is idle once this warpgroup's last part is staged.
           shared.handoff.staged[warpgroup].wait(~due & 1);
           store_gradients(gradients, problem, shared, work, warp, started);
+          await_part();
         }
-        if (tile < lag || tile - lag == tiles) continue;
-        const Cursor swap = cursor_at(due);
-        shared.swapped[swap.stage].wait(swap.phase);
-        QueryPart<Element, Shape::kDim> part(shared.handoff, warpgroup, due & 1);
-        part.multiply(shared.swaps[swap.stage], pipe.own_keywide());
-        if (tile - lag + 1 == tiles) pipe.own_empty.arrive_as_warp();
-        part.hand_over(problem);
+        if (!has_part) continue;
+        part.compute(problem, shared.swaps[swap.stage], pipe.own_keywide(),
+                     [&] { pipe.own_empty.arrive_if(tile - lag + 1 == tiles && lane_index() == 0); });
       }
+      shared.handoff.publish_if(lag, warpgroup);
     }
   }
 
+  static __device__ void run_spare(const Problem& problem, Shared& shared, int spare) {
+    Adder<Shape>(problem, shared.handoff, spare).run(shared.pipe);
+  }
+
  private:
+  struct Progress {
+    unsigned overall;
+    int in_item, item_tiles;
+  };
+
   static __device__ Cursor cursor_at(unsigned tile) { return {int(tile % 2), int(tile / 2 % 2)}; }
 
-  // `owes` says that this warpgroup's part of dQ is outstanding for the tile before.
+  // A warpgroup's chain of steps bounds the speed. So whatever can, goes between the start of a product and
+  // the wait for it, as `meanwhile` does.
+  template <class Meanwhile>
   static __device__ void add_tile(Gradients& gradients, const Problem& problem, Shared& shared,
-                                  const Work& work, int warp, unsigned tile, bool owes) {
+                                  const Work& work, int warp, Progress tile, Meanwhile meanwhile) {
     Pipe& pipe = shared.pipe;
-    const auto [stage, phase] = cursor_at(tile);
-    const int warpgroup = warp / 4;
+    const auto [stage, phase] = cursor_at(tile.overall);
+    const int warpgroup = warp / 4, lag = 1 - warpgroup;
     const auto& info = pipe.infos[stage];
-    const auto hand_over_if = [&](Handover point) {
-      if (point == kHandover) signal_threads(kFirstTurnBarrier + 1 - warpgroup, kMathThreads);
-    };
     Scores scores, d_scores;
     const auto start_d_scores = [&] {
+      pipe.full[1][stage].wait(phase);
       multiply_rows<Element>(d_scores, pipe.own_valuewide(), 64 * warpgroup, pipe.valuewide[stage]);
     };
 
     pipe.full[0][stage].wait(phase);
+    multiply_rows<Element>(scores, pipe.own_keywide(), 64 * warpgroup, pipe.keywide[stage]);
     const bool needs_mask = info.needs_mask;
+    shared.handoff.publish_if(tile.in_item > lag, warpgroup);
     MaskBits<kQueries> bits;
     if (needs_mask) [[unlikely]]
       bits.load(problem.loads.schedule, work, 16 * warp, info.first_row);
-    sync_threads(kFirstTurnBarrier + warpgroup, kMathThreads);
-    multiply_rows<Element>(scores, pipe.own_keywide(), 64 * warpgroup, pipe.keywide[stage]);
-    pipe.full[1][stage].wait(phase);
     if constexpr (kHoldsBoth) start_d_scores();
-    hand_over_if(Handover::kAfterScores);
+    if (needs_mask) [[unlikely]]
+      bits.derive(problem.loads.schedule, work, 16 * warp, info.first_row, info.tags);
 
     wgmma_wait<kHoldsBoth>(scores);
-    if (needs_mask) [[unlikely]] {
-      if constexpr (kHoldsBoth) wgmma_wait(d_scores);
-      mask_scores(scores, problem.loads.schedule, work, 16 * warp, info.first_row, info.tags, bits);
-    }
+    if (needs_mask) [[unlikely]]
+      bits.apply(scores, 0);
     const Statistics<Shape> statistics = {};
     Packed packed;
     statistics.find_weights(scores, packed, problem.scale_log2, info, 0);
-
+    // Otherwise the rounding is put off, and the scores keep the registers that dP needs.
+#pragma unroll
+    for (int i = 0; i < kQueries / 4; ++i) asm volatile("" : "+r"(packed[i / 4].word[i % 4]));
     if constexpr (!kHoldsBoth) start_d_scores();
     accumulate<Element>(gradients.values, packed, pipe.valuewide[stage]);
-    hand_over_if(Handover::kAfterValues);
     // After this, the other warpgroup has also finished with the swap tile that this one is about to write.
-    if (owes) shared.swapped[stage ^ 1].wait(cursor_at(tile - 1).phase);
+    if (lag && tile.in_item > 0) shared.swapped[stage ^ 1].wait(cursor_at(tile.overall - 1).phase);
 
     wgmma_wait<1>(d_scores);
     const auto weights = [&](int i) {
@@ -134,16 +139,17 @@ struct Backward {
     };
     statistics.find_score_gradients(d_scores, weights, info, 0);
     wgmma_wait(gradients.values);
-    pipe.empty[1][stage].arrive_as_warp();
     to_fragments<Element>(packed, d_scores);
 
+    accumulate<Element>(gradients.keys, packed, pipe.keywide[stage]);
 #pragma unroll
     for (int step = 0; step < kQueries / 16; ++step)
       store_matrices(shared.swaps[stage].at(16 * warp) + fragment_offset(0, step), packed[step]);
-    accumulate<Element>(gradients.keys, packed, pipe.keywide[stage]);
-    hand_over_if(Handover::kAfterKeys);
+    pipe.empty[1][stage].arrive_as_warp();
+    pipe.own_values_free.arrive_if(tile.in_item + 1 == tile.item_tiles && lane_index() == 0);
     fence_async_proxy();
     shared.swapped[stage].arrive_as_warp();
+    meanwhile();
     wgmma_wait(gradients.keys);
     pipe.empty[0][stage].arrive_as_warp();
   }

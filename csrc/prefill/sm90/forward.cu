@@ -1,12 +1,25 @@
 // The forward pass. Two warpgroups own 64 queries each and take turns on the tensor cores: one computes its
 // next scores and its last tile's values while the other does its softmax. The turns run on from one item
-// into the next, so storing a result overlaps with products too.
+// into the next, and TMA stores a result while the next item runs.
 #include "common/wgmma.cuh"
 #include "prefill/forward.cuh"
 #include "prefill/sm90/kernel.cuh"
 
 namespace jax_mla::prefill::sm90 {
 namespace {
+
+// Scales and rounds a warp's accumulator into a tile, from `first_row` on.
+template <class Element, class TileType, int kFloats>
+__device__ inline void stage_rows(TileType& tile, int first_row, const float (&values)[kFloats],
+                                  const float (&factors)[2]) {
+#pragma unroll
+  for (int step = 0; step < kFloats / 8; ++step) {
+    float scaled[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) scaled[i] = values[8 * step + i] * factors[half_of(i)];
+    store_matrices(tile.at(first_row, step / 4) + fragment_offset(0, step % 4), to_fragment<Element>(scaled));
+  }
+}
 
 template <class Shape_>
 struct Forward {
@@ -25,14 +38,27 @@ struct Forward {
   using Queries = Fragment[kRegisterSlabs][4];
   using Scores = float[kKeys / 2];
   using Weights = Fragment[kKeySteps];
+  using Result = Tile<Shape::kOwnRows, Shape::kDimV>;
   using Output = float[Shape::kDimV / 2];
 
-  using Problem = ForwardProblem<MatrixReader>;
+  // Once the next queries are in registers, a result leaves through their tile, while the warps go on.
+  static constexpr bool kStoresByTma = kRegisterSlabs == kSlabs;
+
+  struct Problem : ForwardProblem<MatrixReader> {
+    MatrixReader results;
+
+    Problem(Shape shape, const ForwardParams& params)
+        : ForwardProblem(shape, params), results(params.out, Shape::kOwnRows) {}
+  };
 
   struct Shared {
     Pipe pipe;
     StagingAtom staging[kMathWarps];
     float2 largest[kMathThreads];
+    Barrier
+        tile_used;  // The math warps have taken an item's queries, and left the result before in their place.
+
+    __device__ void init() { tile_used.init(kMathWarps); }
   };
 
   static __device__ void run(const Problem& problem, Shared& shared, int warp) {
@@ -46,27 +72,28 @@ struct Forward {
 
     int item = 0;
     int tiles = take_queries(queries, pipe, item, warp);
+    if (kStoresByTma) shared.tile_used.arrive_as_warp();
     if (tiles == 0) return;
     if (warpgroup == 1) signal_threads(kFirstTurnBarrier, kMathThreads);
     // The first turn has no values and the last no keys. Their products run on whatever is there, unused.
     for (int key_tile = 0, value_tile = 0, wary_tiles = 0;;) {
       const bool first_keys = key_tile == 0, has_keys = tiles > 0, has_values = item > 0 || !first_keys;
       if (has_keys) pipe.full[0][keys.stage].wait(keys.phase);
-      if (has_values) pipe.full[1][values.stage].wait(values.phase);
-      const auto& info = pipe.infos[keys.stage];
-      const bool needs_mask = has_keys && info.needs_mask;
-
-      MaskBits<kKeys> bits;
-      if (needs_mask) [[unlikely]]
-        bits.load(problem.loads.schedule, pipe.work(item), 16 * warp, info.first_row);
-
       Scores scores;
       const auto resident_queries = summed_over_columns(pipe.own_keywide().at(64 * warpgroup));
       const auto key_rows = summed_over_columns(pipe.keywide[keys.stage].at());
       const auto value_rows = summed_over_rows(pipe.valuewide[values.stage].at(), kKeys * kSlabBytes);
       sync_threads(kFirstTurnBarrier + warpgroup, kMathThreads);
-      wgmma_begin(output);
+      cute::warpgroup_arrive();
       multiply_keys(scores, queries, resident_queries, key_rows);
+      // A warpgroup's chain of steps bounds the speed, so whatever can, waits until a product is running.
+      const auto& info = pipe.infos[keys.stage];
+      const bool needs_mask = has_keys && info.needs_mask;
+      MaskBits<kKeys> bits;
+      if (needs_mask) [[unlikely]]
+        bits.load(problem.loads.schedule, pipe.work(item), 16 * warp, info.first_row);
+      if (has_values) pipe.full[1][values.stage].wait(values.phase);
+      wgmma_begin(output);
 #pragma unroll
       for (int step = 0; step < kKeySteps; ++step) {
         // Handing over a little early hides the other warpgroup's start.
@@ -75,23 +102,22 @@ struct Forward {
                        step > 0 || value_tile > 0);
       }
       wgmma_commit();
+      if (needs_mask) [[unlikely]]
+        bits.derive(problem.loads.schedule, pipe.work(item), 16 * warp, info.first_row, info.tags);
       wgmma_wait<1>(scores);
-      if (!needs_mask) pipe.empty[0][keys.stage].arrive_as_warp();
+      pipe.empty[0][keys.stage].arrive_as_warp();
+      if (needs_mask) [[unlikely]]
+        bits.apply(scores, 0);
       if (kRegisterSlabs < kSlabs && key_tile + 1 == tiles) pipe.own_empty.arrive_as_warp();
       // The value product is still running, so this takes no time. It does take power, which is why it is not
       // always done.
-      const bool knows_maxima = !needs_mask && (first_keys || wary_tiles > 0);
+      const bool knows_maxima = first_keys || wary_tiles > 0;
       float2 maxima;
       if (knows_maxima) maxima = row_maxima(scores);
       wgmma_wait(output);
       if (has_values) {
         pipe.empty[1][values.stage].arrive_as_warp();
         values.advance();
-      }
-      if (needs_mask) [[unlikely]] {
-        mask_scores(scores, problem.loads.schedule, pipe.work(item), 16 * warp, info.first_row, info.tags,
-                    bits);
-        pipe.empty[0][keys.stage].arrive_as_warp();
       }
       keys.advance();
 
@@ -133,7 +159,6 @@ struct Forward {
       }
     }
     const int tiles = warp_uniform(pipe.work(item).tiles);
-    if (kRegisterSlabs == kSlabs) pipe.own_empty.arrive_as_warp();
     return tiles;
   }
 
@@ -153,13 +178,39 @@ struct Forward {
   static __device__ void store_result(const Problem& problem, Shared& shared, const Work& work,
                                       const Output& output, OnlineSoftmax& softmax, const float2& largest,
                                       int warp) {
-    float factors[2];
-    problem.finish_rows(work, 16 * warp, softmax, largest, factors);
-    const auto row = [&](int half) {
-      return work.row_index(16 * warp + 8 * half + lane_row(), problem.loads.own_heads);
-    };
     report_non_finite(problem.loads, output);
-    store_tile<Element>(problem.out, output, factors, {row(0), row(1)}, 0, shared.staging[warp]);
+    problem.finish_rows_with(work, 16 * warp, softmax, largest, [&](const float (&factors)[2]) {
+      if constexpr (kStoresByTma) {
+        auto& tile = shared.pipe.own_keywide();
+        stage_rows<Element>(tile, 16 * warp, output, factors);
+        fence_async_proxy();
+        shared.tile_used.arrive_as_warp();
+      } else {
+        const auto row = [&](int half) {
+          return work.row_index(16 * warp + 8 * half + lane_row(), problem.loads.own_heads);
+        };
+        store_tile<Element>(problem.out, output, factors, {row(0), row(1)}, 0, shared.staging[warp]);
+      }
+    });
+  }
+
+  // Hands each item's result to TMA, and then frees the tile in the math warps' stead.
+  static __device__ void run_spare(const Problem& problem, Shared& shared, int spare) {
+    if (!kStoresByTma || spare > 0) return;
+    Pipe& pipe = shared.pipe;
+    for (int item = 0;; ++item) {
+      shared.tile_used.wait(item & 1);
+      const bool is_done = pipe.work(item).tiles == 0;
+      const Work& before = pipe.work(item - 1);
+      if (item > 0 && elect_one()) {
+        problem.results.write(reinterpret_cast<Result&>(pipe.own), before.own, before.first_row, before.head);
+        cute::tma_store_arrive();
+        cute::tma_store_wait<0>();
+      }
+      __syncwarp();
+      pipe.own_empty.arrive_if(lane_index() < kMathWarps);
+      if (is_done) return;
+    }
   }
 };
 

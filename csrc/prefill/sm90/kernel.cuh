@@ -7,16 +7,13 @@
 namespace jax_mla::prefill::sm90 {
 
 template <class Math>
-concept AddsToQueries = requires { typename Math::Adder; };
-
-template <class Math>
 __global__ void __launch_bounds__(kThreads, 1)
     pass_kernel(const __grid_constant__ typename Math::Problem problem) {
   if (has_nothing_to_isolate(problem.loads)) return;
   auto& shared = dynamic_shared<typename Math::Shared>();
   if (threadIdx.x == 0) {
     shared.pipe.init();
-    if constexpr (AddsToQueries<Math>) shared.init();
+    if constexpr (requires { shared.init(); }) shared.init();
     fence_barrier_init();
   } else if (threadIdx.x == kWarpThreads) {
     for (const MatrixReader* reader : {problem.loads.own, problem.loads.other, problem.loads.other + 1})
@@ -34,7 +31,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (warp == kMathWarps + 1) return loader.stream_other_tiles();
     const int spare = warp - kMathWarps - 2;
     fill_gaps<true>(problem.loads.schedule, problem.loads.fills, 2 * blockIdx.x + spare, 2 * gridDim.x);
-    if constexpr (AddsToQueries<Math>) typename Math::Adder(problem, shared.handoff, spare).run(shared.pipe);
+    if constexpr (requires { &Math::run_spare; }) Math::run_spare(problem, shared, spare);
   }
 }
 

@@ -36,6 +36,7 @@ struct Pipeline {
   // The scheduler is at most three items ahead of the one whose result is being stored.
   Work works[4];
   Barrier own_full, own_empty, work_ready, may_claim;
+  Barrier own_values_free;  // In the fused pass, which is done with them before it is with the keys.
   Barrier full[2][kStages], empty[2][kStages];  // Key-wide, then value-wide.
   Barrier own_landed, landed[2][kStages];       // TMA signals these instead while tiles are being isolated.
 
@@ -44,6 +45,7 @@ struct Pipeline {
   __device__ void init() {
     for (Barrier* barrier : {&own_full, &own_landed, &work_ready, &may_claim}) barrier->init(1);
     own_empty.init(kMathWarps);
+    own_values_free.init(kMathWarps);
     for (int which = 0; which < 2; ++which) {
       for (Barrier& barrier : full[which]) barrier.init(1);
       for (Barrier& barrier : landed[which]) barrier.init(1);
@@ -58,12 +60,13 @@ struct Pipeline {
   __device__ Work& work(unsigned item) { return works[item % 4]; }
 };
 
-// Run by one warp. Calls body(first_row, head, needs_mask) for each other tile that an item visits.
+// Run by one warp. Calls body(first_row, head, note) for each other tile that an item visits. The
+// notes come from find_note(first_row, tile_class), which the lanes call for many tiles at once.
 //
 // Queries are streamed from the last to the first. Under a causal mask all tiles of keys then start together,
 // and each follows the one before it, which is the order in which they add to the queries' gradient.
-template <class Shape, class Body>
-__device__ inline void for_each_other_tile(const Work& work, int group, Body body) {
+template <class Shape, class FindNote, class Body>
+__device__ inline void for_each_other_tile(const Work& work, int group, FindNote find_note, Body body) {
   constexpr int kRows = Shape::kOtherRows;
   const int first_head = warp_uniform(Shape::kOwnsQueries ? work.head / group : work.head * group);
   const int begin = warp_uniform(work.range.begin), end = warp_uniform(work.range.end);
@@ -73,10 +76,10 @@ __device__ inline void for_each_other_tile(const Work& work, int group, Body bod
 #pragma unroll 1
     for (int base = 0; base < end - begin; base += kWarpThreads) {
       const TileClass own_class = work.class_of<kRows>(tile(base + lane_index()));
-      const uint32_t masked = __ballot_sync(kAllLanes, own_class == kMasked);
+      const int note = own_class == kSkipped ? 0 : find_note(tile(base + lane_index()) * kRows, own_class);
       for (uint32_t left = __ballot_sync(kAllLanes, own_class != kSkipped); left; left &= left - 1) {
         const int lane = __ffs(left) - 1;
-        body(tile(base + lane) * kRows, head, masked >> lane & 1);
+        body(tile(base + lane) * kRows, head, __shfl_sync(kAllLanes, note, lane));
       }
     }
   }
@@ -86,6 +89,9 @@ template <class Shape>
 class Loader {
   using Pipe = Pipeline<Shape>;
   static constexpr int kOtherRows = Shape::kOtherRows;
+  static constexpr bool kFreesValuesFirst = Shape::kIsBackward && Shape::kDim < kMaxDim;
+  // Own rows are read once, and should leave the L2 to the streamed ones.
+  static constexpr CachePolicy kOwnPolicy = CachePolicy::EVICT_FIRST;
 
  public:
   __device__ Loader(const Loads& loads, Pipe& pipe) : loads(loads), pipe(pipe) {}
@@ -100,19 +106,25 @@ class Loader {
       pipe.work_ready.arrive_as_warp();
       const bool done = work.tiles == 0;
       if (!done && !pipe.own_empty.has_completed(~item & 1) && elect_one()) {
-        loads.own[0].template prefetch<typename Pipe::OwnKeyWide>(work.own, work.first_row, work.head);
+        loads.own[0].template prefetch<typename Pipe::OwnKeyWide>(work.own, work.first_row, work.head,
+                                                                  kOwnPolicy);
         if (Shape::kIsBackward)
-          loads.own[1].template prefetch<typename Pipe::OwnValueWide>(work.own, work.first_row, work.head);
+          loads.own[1].template prefetch<typename Pipe::OwnValueWide>(work.own, work.first_row, work.head,
+                                                                      kOwnPolicy);
       }
       __syncwarp();
+      const bool isolates = Shape::kIsBackward && loads.isolates;
+      Barrier& landed = isolates ? pipe.own_landed : pipe.own_full;
+      if constexpr (Shape::kIsBackward) {
+        (kFreesValuesFirst ? pipe.own_values_free : pipe.own_empty).wait(~item & 1);
+        if (!done && elect_one())
+          loads.own[1].copy(pipe.own_valuewide(), work.own, work.first_row, work.head, landed, kOwnPolicy);
+        __syncwarp();
+      }
       pipe.own_empty.wait(~item & 1);
       if (done) return pipe.own_full.arrive_as_warp();
-      const bool isolates = Shape::kIsBackward && loads.isolates;
       if (elect_one()) {
-        Barrier& landed = isolates ? pipe.own_landed : pipe.own_full;
-        loads.own[0].copy(pipe.own_keywide(), work.own, work.first_row, work.head, landed);
-        if constexpr (Shape::kIsBackward)
-          loads.own[1].copy(pipe.own_valuewide(), work.own, work.first_row, work.head, landed);
+        loads.own[0].copy(pipe.own_keywide(), work.own, work.first_row, work.head, landed, kOwnPolicy);
         landed.arrive_expecting(sizeof(pipe.own));
       }
       __syncwarp();
@@ -132,6 +144,15 @@ class Loader {
     pipe.own_full.arrive_as_warp();
   }
 
+  // From the L2, the words would take longer than the product that they hide behind.
+  __device__ void prefetch_mask(const Work& work, int first_other) const {
+    constexpr int kSectorWords = 8;
+    if (lane_index() * kSectorWords >= Shape::kOwnRows / 16 * kWarpThreads) return;
+#pragma unroll
+    for (int skipped = 0; skipped < kOtherRows; skipped += 64)
+      prefetch_to_l1(mask_words(loads.schedule, work, first_other + skipped) + lane_index() * kSectorWords);
+  }
+
   template <bool kIsolates>
   __device__ void stream() {
     for (int item = 0;; ++item) {
@@ -141,7 +162,9 @@ class Loader {
       if (tiles == 0) return;
       int until_claim = max(tiles - kClaimAhead, 0);
       const Span span = {warp_uniform(work.other.start), warp_uniform(work.other.length)};
-      for_each_other_tile<Shape>(work, loads.group, [&](int first_row, int head, bool needs_mask) {
+      const auto is_masked = [](int, TileClass tile_class) { return tile_class == kMasked; };
+      for_each_other_tile<Shape>(work, loads.group, is_masked, [&](int first_row, int head, bool needs_mask) {
+        if (needs_mask && loads.schedule.mask.data != nullptr) prefetch_mask(work, first_row);
         pipe.may_claim.arrive_if(until_claim-- == 0 && lane_index() == 0);
         load_other_tile<kIsolates>(span, first_row, head, needs_mask);
       });

@@ -58,32 +58,34 @@ struct Handoff {
   // A part is staged in pieces of 32 columns, each [block of 8 columns, thread]. The sums have that order
   // too.
   static constexpr int kPieceVectors = 4 * kWarpgroupThreads, kPartPieces = kDim / 64;
-  // With a dim of 192 there is no room for two parts. The warpgroups stage theirs alternately, and so can
-  // take turns with the pieces that TMA reads first.
-  static constexpr int kCommonPieces = kDim == 192 ? 2 : 0, kOwnPieces = kPartPieces - kCommonPieces;
+  // With a dim of 192 there is no room for the third, which the warpgroup adds from its registers.
+  static constexpr int kStagedPieces = 2;
 
   struct alignas(16) Plan {
-    const float4* sums;  // To start from, or null.
-    int first_row;       // In [tokens, heads].
-    int rows;            // To round. Zero unless this is the last turn.
+    float4* sums;   // Null if there are none to add to, or to start from.
+    int first_row;  // In [tokens, heads].
+    int rows;       // To round. Zero unless this is the last turn, or -1 for the first.
   };
 
-  alignas(kSlabBytes) float4 pieces[kCommonPieces + 2 * kOwnPieces][kPieceVectors];
+  alignas(kSlabBytes) float4 pieces[2][kStagedPieces * kPieceVectors];
   Plan plans[2];
-  // For each warpgroup: its plan is there and its own pieces are free; the other's part has left the common
-  // pieces; it has staged or rounded its part.
-  Barrier planned[2], has_room[2], staged[2];
+  // For each warpgroup: its plan is there; its last part has left, and the other has staged its own; its turn
+  // has come; it has staged or rounded its part.
+  Barrier planned[2], has_room[2], has_turn[2], staged[2];
 
   __device__ void init() {
     for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
       planned[warpgroup].init(1);
-      has_room[warpgroup].init(1);
+      has_room[warpgroup].init(2);
+      has_turn[warpgroup].init(1);
       staged[warpgroup].init(4);
     }
   }
 
-  __device__ float4* piece(int warpgroup, int index) {
-    return pieces[index + (index < kCommonPieces ? 0 : warpgroup * kOwnPieces)];
+  __device__ void publish_if(bool condition, int warpgroup) {
+    fence_async_proxy();
+    __syncwarp();
+    staged[warpgroup].arrive_if(condition && lane_index() == 0);
   }
 };
 
@@ -91,61 +93,91 @@ struct Handoff {
 template <class Element, int kDim>
 class QueryPart {
   using Shared = Handoff<kDim>;
-  static constexpr int kBlocks = kDim / 2 / 8;
+  static constexpr int kBlocks = kDim / 2 / 8, kStagedBlocks = 4 * Shared::kStagedPieces;
+  using Sums = float[4 * kBlocks];
 
  public:
   // `parity` is that of the number of parts so far.
   __device__ QueryPart(Shared& handoff, int warpgroup, int parity)
       : handoff(handoff), warpgroup(warpgroup), parity(parity) {}
 
-  template <class Swap, class Keys>
-  __device__ void multiply(const Swap& d_scores, const Keys& keys) {
+  __device__ void await_plan() {
     handoff.planned[warpgroup].wait(parity);
-    const float4* const earlier = handoff.plans[warpgroup].sums;
-    if (__any_sync(kAllLanes, earlier != nullptr)) [[unlikely]] {
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) vector(block) = __ldcg(earlier + place(block));
-    }
-    const int to_last_half = (2 - warpgroup) * Keys::kSlabStride + warpgroup * kSlabBytes / 2;
-    const auto left = summed_over_rows(d_scores.at(), 0);
-    const auto right = summed_over_rows(keys.at(0, warpgroup), kBlocks > 8 ? to_last_half : 0);
-    wgmma_begin(sums);
-#pragma unroll
-    for (int step = 0; step < Keys::kRows / 16; ++step)
-      wgmma<Element>(sums, left + 16 * step * kSlabBytes, right + 16 * step * kSlabBytes);
-    wgmma_commit();
-    wgmma_wait(sums);
+    rows = warp_uniform(handoff.plans[warpgroup].rows);
   }
 
-  __device__ void hand_over(const FusedProblem& problem) {
-    const int rows = warp_uniform(handoff.plans[warpgroup].rows);
-    // The second warpgroup's part of a tile comes first.
-    handoff.has_room[warpgroup].wait(parity ^ warpgroup);
-    if (rows > 0) [[unlikely]] {
-      round(problem, rows);
-    } else {
+  // Stages or rounds the part, and calls `after_product` on the way. `publish_if` must follow.
+  template <class Swap, class Keys, class Callback>
+  __device__ void compute(const FusedProblem& problem, const Swap& d_scores, const Keys& keys,
+                          Callback after_product) {
+    const auto multiply = [&](Sums& sums, bool resumes) {
+      const int to_last_half = (2 - warpgroup) * Keys::kSlabStride + warpgroup * kSlabBytes / 2;
+      const auto left = summed_over_rows(d_scores.at(), 0);
+      const auto right = summed_over_rows(keys.at(0, warpgroup), kBlocks > 8 ? to_last_half : 0);
+      if (resumes) pin_registers(sums);
+      cute::warpgroup_arrive();
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block)
-        handoff.piece(warpgroup, block / 4)[place(block % 4)] = vector(block);
-      fence_async_proxy();
+      for (int step = 0; step < Keys::kRows / 16; ++step)
+        wgmma<Element>(sums, left + 16 * step * kSlabBytes, right + 16 * step * kSlabBytes,
+                       resumes || step > 0);
+      wgmma_commit();
+      // The second warpgroup's part of a tile comes first.
+      handoff.has_room[warpgroup].wait(parity ^ warpgroup);
+      wgmma_wait(sums);
+      after_product();
+    };
+    if (rows <= 0) [[likely]] {
+      Sums sums;
+      multiply(sums, false);
+#pragma unroll
+      for (int block = 0; block < kStagedBlocks; ++block)
+        handoff.pieces[warpgroup][place(block)] = vector(sums, block);
+      if constexpr (kStagedBlocks < kBlocks) add_the_rest(sums);
+    } else {
+      Sums sums = {};
+      if (const float4* const earlier = handoff.plans[warpgroup].sums) {
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) vector(sums, block) = __ldcg(earlier + place(block));
+      }
+      multiply(sums, true);
+      round(problem, sums);
+      // The sums need not go to memory.
+      if (float4* const earlier = handoff.plans[warpgroup].sums; earlier != nullptr) {
+        for (int block = lane_index() / 4; block < kBlocks; block += 8)
+          discard_line(earlier + place(block) - lane_index() + lane_index() % 4 * 8);
+      }
     }
-    handoff.staged[warpgroup].arrive_as_warp();
   }
 
  private:
-  __device__ float4& vector(int block) { return reinterpret_cast<float4*>(sums)[block]; }
+  static __device__ float4& vector(Sums& sums, int block) { return reinterpret_cast<float4*>(sums)[block]; }
   static __device__ int place(int block) {
     return block * kWarpgroupThreads + thread_index() % kWarpgroupThreads;
   }
 
-  __device__ void round(const FusedProblem& problem, int rows) {
+  __device__ void add_the_rest(Sums& sums) {
+    float4* const target = handoff.plans[warpgroup].sums;
+    handoff.has_turn[warpgroup].wait(parity);
+    if (target == nullptr) return;
+    if (rows < 0) {
+#pragma unroll
+      for (int block = kStagedBlocks; block < kBlocks; ++block)
+        __stcg(target + place(block), vector(sums, block));
+    } else {
+#pragma unroll
+      for (int block = kStagedBlocks; block < kBlocks; ++block)
+        add_atomically(target + place(block), vector(sums, block));
+    }
+  }
+
+  __device__ void round(const FusedProblem& problem, const Sums& sums) {
     report_non_finite(problem.loads, sums);
     const int warp = thread_index() / kWarpThreads % 4, first_row = handoff.plans[warpgroup].first_row;
     const auto row = [&](int half) {
       const int in_tile = 16 * warp + 8 * half + lane_row();
       return in_tile < rows ? first_row + in_tile * problem.heads : -1;
     };
-    auto& atom = reinterpret_cast<StagingAtom*>(handoff.piece(warpgroup, Shared::kPartPieces - 1))[warp];
+    auto& atom = reinterpret_cast<StagingAtom*>(handoff.pieces[warpgroup])[warp];
     float whole_slabs[ceil_div(kBlocks, 8) * 32] = {};
 #pragma unroll
     for (int i = 0; i < 4 * kBlocks; ++i) whole_slabs[i] = sums[i];
@@ -157,9 +189,9 @@ class QueryPart {
                         });
   }
 
-  float sums[4 * kBlocks] = {};
   Shared& handoff;
   const int warpgroup, parity;
+  int rows = 0;
 };
 
 template <class Shape>
@@ -167,7 +199,6 @@ class Adder {
   using Shared = Handoff<Shape::kDim>;
   using Pipe = Pipeline<Shape>;
   using Counter = cuda::atomic_ref<int, cuda::thread_scope_device>;
-  static constexpr int kPieceBytes = Shared::kPieceVectors * sizeof(float4);
 
  public:
   __device__ Adder(const FusedProblem& problem, Shared& handoff, int warpgroup)
@@ -176,20 +207,29 @@ class Adder {
   __device__ void run(Pipe& pipe) {
     const Loads& loads = problem.loads;
     fill_gaps<false>(loads.schedule, problem.dq_fills, 2 * blockIdx.x + warpgroup, 2 * gridDim.x);
+    handoff.has_room[0].arrive_if(warpgroup == 0 && lane_index() == 0);  // It has no last part.
     for (int item = 0;; ++item) {
       pipe.own_full.wait(item & 1);
       const Work& work = pipe.work(item);
       if (warp_uniform(work.tiles) == 0) return;
-      for_each_other_tile<Shape>(work, loads.group, [&](int first_row, int head, bool) {
-        if (elect_one()) take_turn(work, first_row, head);
+      const auto find_turn = [&](int first_row, TileClass) { return turn_at(work, first_row).code; };
+      for_each_other_tile<Shape>(work, loads.group, find_turn, [&](int first_row, int head, int turn) {
+        if (elect_one()) prepare(work, {turn}, first_row, head);
         __syncwarp();
-        parity ^= 1;
       });
-      if (elect_one()) count_pending();
+      if (elect_one()) {
+        await_part();
+        send_part();
+        count_part();
+        duty = Duty::kNoPart;
+      }
+      __syncwarp();
     }
   }
 
  private:
+  enum class Duty { kNoPart, kNothing, kStore, kAdd };
+
   __device__ Turn turn_at(const Work& work, int first_row) const {
     const Schedule& schedule = problem.loads.schedule;
     const int own_tile = unsigned(work.first_row) / Shape::kOwnRows;
@@ -207,83 +247,80 @@ class Adder {
     return {own_tile < first || own_tile > last ? -1 : 2 * (own_tile - first) + (own_tile == last)};
   }
 
-  // The rest is run by one thread.
-  __device__ void take_turn(const Work& work, int first_row, int head) {
-    const Turn turn = turn_at(work, first_row);
+  // The rest is run by one thread, whose waits add up to most of a tile's time. So it plans a tile's part
+  // before it sends the one before, and one fence serves both that one's count and this one's turn.
+  __device__ void prepare(const Work& work, Turn turn, int first_row, int head) {
     const int tile = SumTiles::first_tile(work.sequence, work.other.start) + unsigned(first_row) / kSumRows;
-    const unsigned part = 2 * (unsigned(head) * problem.dq_sums.tiles + tile) + warpgroup;
-    // The warpgroup need not wait for what follows, unless it is to read the sums.
+    const unsigned next = 2 * (unsigned(head) * problem.dq_sums.tiles + tile) + warpgroup;
     const bool resumes = turn.is_last() && turn.earlier() > 0;
-    handoff.plans[warpgroup] = {resumes ? sums_of(part) : nullptr,
-                                (work.other.start + first_row) * problem.heads + head,
-                                turn.is_last() ? work.other.length - first_row : 0};
-    handoff.planned[warpgroup].arrive_if(!resumes);
-    if (turn.earlier() == 0) prefetch(work, first_row - kPrefetchTiles * kSumRows, head);
-    count_pending();
     const int awaited = problem.in_order || resumes ? turn.earlier() : min(turn.earlier(), 1);
-    while (awaited > 0 && counter_of(part).load(cuda::memory_order_acquire) < awaited) continue;
-    handoff.planned[warpgroup].arrive_if(resumes);
+    const auto is_due = [&](cuda::memory_order order) { return counter_of(next).load(order) >= awaited; };
+    // The warpgroup need not wait for its turn, unless it is to read the sums.
+    const bool may_start = !resumes || is_due(cuda::memory_order_acquire);
 
+    if (duty != Duty::kNoPart) await_part();
+    handoff.plans[warpgroup] = {turn.adds() && (resumes || !turn.is_last()) ? sums_of(next) : nullptr,
+                                (work.other.start + first_row) * problem.heads + head,
+                                turn.is_last() ? work.other.length - first_row : -(turn.earlier() == 0)};
+    handoff.planned[warpgroup].arrive_if(may_start);
+    if (duty != Duty::kNoPart) send_part();
+
+    const int seen = awaited > 0 && has_sent() ? counter_of(next).load(cuda::memory_order_relaxed) : 0;
+    count_part();
+    if (seen < awaited)
+      while (!is_due(cuda::memory_order_acquire)) continue;
+    handoff.planned[warpgroup].arrive_if(!may_start);
+    handoff.has_turn[warpgroup].arrive_if(true);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
+    part = next;
+    duty = !turn.adds() || turn.is_last() ? Duty::kNothing : awaited == 0 ? Duty::kStore : Duty::kAdd;
+  }
+
+  __device__ bool has_sent() const { return duty == Duty::kStore || duty == Duty::kAdd; }
+
+  __device__ void await_part() {
     handoff.staged[warpgroup].wait(parity);
-    const bool adds = turn.adds() && !turn.is_last();
-    if (adds) {
-      cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
-      if constexpr (Shared::kCommonPieces > 0) send<0, Shared::kCommonPieces>(part, awaited == 0);
-      send<Shared::kCommonPieces, Shared::kOwnPieces>(part, awaited == 0);
-      pending = part;
-    }
-    cute::tma_store_wait<1>();
+    parity ^= 1;
+  }
+
+  __device__ void send_part() {
     handoff.has_room[warpgroup ^ 1].arrive_if(true);
-    cute::tma_store_wait<0>();
-  }
-
-  __device__ void prefetch(const Work& work, int first_row, int head) const {
-    if (first_row < work.range.begin * kSumRows) return;
-    if (warpgroup == 0) {
-      problem.loads.other[0].template prefetch<Tile<kSumRows, Shape::kDim>>(work.other, first_row, head);
-    } else {
-      problem.loads.other[1].template prefetch<Tile<kSumRows, Shape::kDimV>>(work.other, first_row, head);
-    }
-  }
-
-  template <int kFirst, int kCount>
-  __device__ void send(unsigned part, bool is_first) const {
-    float* const target = &sums_of(part)[kFirst * Shared::kPieceVectors].x;
-    const float* const source = &handoff.piece(warpgroup, kFirst)->x;
+    float *const target = &sums_of(part)->x, *const source = &handoff.pieces[warpgroup]->x;
+    constexpr uint32_t kBytes = sizeof(handoff.pieces[0]);
     using namespace cuda::ptx;
-    if (is_first) {
-      cp_async_bulk(space_global, space_shared, target, source, kCount * kPieceBytes);
-    } else {
-      cp_reduce_async_bulk(space_global, space_shared, op_add, target, source, kCount * kPieceBytes);
-    }
+    if (duty == Duty::kStore) cp_async_bulk(space_global, space_shared, target, source, kBytes);
+    if (duty == Duty::kAdd) cp_reduce_async_bulk(space_global, space_shared, op_add, target, source, kBytes);
     cp_async_bulk_commit_group();
+    cute::tma_store_wait<0>();
+    handoff.has_room[warpgroup].arrive_if(true);
   }
 
-  // Ends the last turn, once its part has arrived.
-  __device__ void count_pending() {
-    if (pending == kNone) return;
+  // Ends a turn, once its part has arrived.
+  __device__ void count_part() {
+    if (!has_sent()) return;
     cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
-    asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(address_of(pending)) : "memory");
-    pending = kNone;
+    cuda::atomic_thread_fence(cuda::memory_order_acq_rel, cuda::thread_scope_device);
+    asm volatile("red.relaxed.gpu.global.add.s32 [%0], 1;" ::"l"(address_of(part)) : "memory");
   }
 
-  __device__ float4* sums_of(unsigned part) const {
-    return problem.dq_sums.data + uint64_t{part} * (Shared::kPartPieces * Shared::kPieceVectors);
+  __device__ float4* sums_of(unsigned index) const {
+    return problem.dq_sums.data + uint64_t{index} * (Shared::kPartPieces * Shared::kPieceVectors);
   }
 
-  __device__ int* address_of(unsigned part) const {
+  __device__ int* address_of(unsigned index) const {
     return problem.counters + uint64_t{2u * problem.loads.isolates} * problem.heads * problem.dq_sums.tiles +
-           part;
+           index;
   }
 
-  __device__ Counter counter_of(unsigned part) const { return Counter(*address_of(part)); }
+  __device__ Counter counter_of(unsigned index) const { return Counter(*address_of(index)); }
 
-  static constexpr unsigned kNone = ~0u;
   const FusedProblem& problem;
   Shared& handoff;
   const int warpgroup;
   int parity = 0;
-  unsigned pending = kNone;
+  // The part that is planned, and what to do with it.
+  unsigned part = 0;
+  Duty duty = Duty::kNoPart;
 };
 
 }  // namespace jax_mla::prefill::sm90

@@ -50,16 +50,31 @@ struct MatrixReader {
   }
 
   template <class TileType>
-  __device__ void copy(TileType& tile, const Span& span, int first, int head, Barrier& landed) const {
+  __device__ void copy(TileType& tile, const Span& span, int first, int head, Barrier& landed,
+                       CachePolicy policy = CachePolicy::EVICT_NORMAL) const {
     for_each_slab<TileType>(span, first, head, [&](int slab, const CUtensorMap& map, int4 at) {
-      copy_box(tile.at(0, slab), map, at, landed);
+      copy_box(tile.at(0, slab), map, at, landed, policy);
+    });
+  }
+
+  // The other way. Rows past the end of the span are dropped.
+  template <class TileType>
+  __device__ void write(const TileType& tile, const Span& span, int first, int head) const {
+    for_each_slab<TileType>(span, first, head, [&](int slab, const CUtensorMap& map, int4 at) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4, %5}], "
+          "[%1], %6;" ::"l"(&map),
+          "r"(tile.at(0, slab)), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+          "l"(static_cast<uint64_t>(CachePolicy::EVICT_FIRST))
+          : "memory");
     });
   }
 
   template <class TileType>
-  __device__ void prefetch(const Span& span, int first, int head) const {
+  __device__ void prefetch(const Span& span, int first, int head,
+                           CachePolicy policy = CachePolicy::EVICT_NORMAL) const {
     for_each_slab<TileType>(span, first, head,
-                            [](int, const CUtensorMap& map, int4 at) { prefetch_box(map, at); });
+                            [&](int, const CUtensorMap& map, int4 at) { prefetch_box(map, at, policy); });
   }
 };
 
