@@ -16,6 +16,11 @@ __device__ inline uint32_t key_of(float score) {
 
 __device__ inline float score_of(uint32_t key) { return __uint_as_float(key >> 31 ? key << 1 >> 1 : ~key); }
 
+// A score's key is above `key` unless the score is at most this. That fails only for the key of NaN itself.
+__device__ inline float bound_of(uint32_t key) {
+  return score_of(min(key - (key == key_of(0.f) - 1), key_of(INFINITY)));
+}
+
 // The keys from `highest - span` to `highest`, in bins of equally many keys. The highest has a bin to itself,
 // since it is a round number such as 0, at which many scores may be tied.
 struct KeyRange {
@@ -57,8 +62,8 @@ class EvenBins {
   __device__ int bin_of(float score) const {
     float share;  // From 0 to 1, and 0 for NaN.
     asm("fma.rm.sat.f32 %0, %1, %2, %3;" : "=f"(share) : "f"(score), "f"(slope), "f"(offset));
-    constexpr float kUnits = 0x1p23f;  // From here on, floats are integers.
-    return __float_as_int(__fmaf_rd(share, kLastBin, kUnits)) - __float_as_int(kUnits);
+    // A subnormal float has the bits of the integer that it is a multiple of.
+    return __float_as_int(__fmul_rd(share, __int_as_float(kLastBin)));
   }
 
   __device__ KeyRange keys_in(int bin) const {

@@ -41,7 +41,6 @@ void index_scores(Call& call) {
                               .keys = cache_of(call, call.operand("keys"), "format", nullptr),
                               .scales = call.optional_operand("scales").floats(),
                               .table = table.ints(),
-                              .requests = requests,
                               .table_width = table.size(-1),
                               .scores = scores.floats(),
                               .width = scores.size(1)};

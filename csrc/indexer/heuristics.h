@@ -12,8 +12,9 @@ namespace jax_mla::indexer {
 constexpr int most_columns(bool hopper, bool widens) { return !hopper ? 128 : widens ? 192 : 256; }
 
 inline int columns_for(int request_tokens, int heads, int most) {
-  if (request_tokens <= 64 / heads) return 64;
-  return request_tokens <= 128 / heads || (most == 192 && request_tokens > most / heads) ? 128 : most;
+  if (request_tokens > 256 / heads) return most;
+  const int fitting = ceil_div(request_tokens * heads, 64) * 64;
+  return fitting <= most ? fitting : 128;
 }
 
 struct BlockShape {
@@ -21,7 +22,7 @@ struct BlockShape {
 };
 
 constexpr BlockShape block_shape(bool hopper, int columns, bool has_fp8_keys) {
-  if (columns == 64) return {4, has_fp8_keys ? 4 : hopper ? 3 : 2};
+  if (columns == 64) return {3, has_fp8_keys ? 4 : hopper ? 3 : 2};
   return {has_fp8_keys ? 4 : 3, hopper && has_fp8_keys && columns == 128 ? 3 : 2};
 }
 
@@ -31,12 +32,11 @@ constexpr int kStartTiles = 4;
 // With fewer tiles than this, a block would spend its time on the queries.
 constexpr int kLeastShare = 4;
 
-// One wave of blocks divides the work evenly. Long calls take more, in case another kernel holds
-// multiprocessors.
+// One wave of blocks divides the work evenly. Short calls leave room for the top-k to start early.
 inline int score_blocks(int64_t most_tiles, BlockShape shape) {
-  const int wave = shape.per_multiprocessor * multiprocessor_count();
-  const int waves = std::clamp<int64_t>(most_tiles / (512 * wave), 1, 4);
-  return std::min<int64_t>(waves * wave, ceil_div<int64_t>(most_tiles, kLeastShare));
+  const int room = multiprocessor_count();
+  const int wave = (most_tiles <= 80 * room ? 2 : shape.per_multiprocessor) * room;
+  return std::min<int64_t>(wave, ceil_div<int64_t>(most_tiles, kLeastShare));
 }
 
 constexpr int kMinThreads = 128, kMaxThreads = 1024, kMaxCluster = 8;
@@ -56,8 +56,9 @@ inline int top_k_blocks(const TopKParams& params) {
 // Many short rows are quicker with more of them in flight.
 inline int top_k_threads(const TopKParams& params, int blocks) {
   const int room = multiprocessor_count();
-  if (params.rows * blocks <= room && params.width / blocks > 16384) return kMaxThreads;
-  return params.rows <= room || params.width > 8192 ? kMaxThreads / 2 : kMinThreads;
+  if (params.rows * blocks <= room && params.width / blocks > 8192) return kMaxThreads;
+  if (params.rows <= 4 * room || params.width > 8192) return kMaxThreads / 2;
+  return params.rows <= 8 * room ? kMaxThreads / 4 : kMinThreads;
 }
 
 // Short slices have a kernel of their own, whose threads take one run of scores at a time and not four. It

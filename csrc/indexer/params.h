@@ -43,7 +43,7 @@ struct ScoreParams {
   Cache keys;           // 16-bit or kIndexFp8 pages; or packed keys as pages of one, 16-bit or kFp8.
   const float* scales;  // One for each packed kFp8 key, or null.
   const int* table;     // [requests, table_width], or null for packed keys
-  int requests, table_width;
+  int table_width;
 
   float* scores;  // [tokens, width]. Those past a token's end hold anything.
   int width;      // A multiple of kTileKeys.

@@ -37,9 +37,12 @@ struct Scorer {
   struct Shared {
     alignas(kAtomBytes) uint8_t queries[kQuerySlabs][kColumns * kSlabBytes];
     uint8_t keys[kStages][kKeySlabs * kKeySlabBytes];
-    float weights[kColumns];
+    alignas(int4) float weights[kColumns];  // And before that, scratch for the shares.
     [[no_unique_address]] std::conditional_t<kIsFp8, float[kStages][kTileKeys], NoShared> scales;
   };
+
+  // The driver keeps 1 KB of each block's shared memory.
+  static_assert(!kHopper || kShape.per_multiprocessor * (sizeof(Shared) + 1024) <= 228 * 1024);
 
   const Problem& problem;
   Shared& shared;
@@ -200,17 +203,10 @@ __global__ void __launch_bounds__(kWarpgroupThreads, Block::kShape.per_multiproc
     score_kernel(const __grid_constant__ Problem problem) {
   auto& shared = dynamic_shared<typename Block::Shared>();
   if constexpr (kHopper) cudaTriggerProgrammaticLaunchCompletion();
-  // The table and the queries come from memory while the shares are worked out.
-  const auto prefetch = [](const void* data, int64_t bytes) {
-    const int64_t byte = int64_t{blockIdx.x + gridDim.x * threadIdx.x} * kSlabBytes;
-    if (data != nullptr && byte < bytes) prefetch_line(static_cast<const uint8_t*>(data) + byte);
-  };
-  prefetch(problem.table, sizeof(int) * problem.requests * problem.table_width);
-  prefetch(problem.q, sizeof(Query) * kDim * problem.tokens * problem.heads);
-  prefetch(problem.weights, sizeof(float) * problem.tokens * problem.heads);
-  for_own_share<kTokens>(problem, problem.shares, [&](int first_token, int first_key, int end_key) {
-    Block{problem, shared, first_token, first_key}.run(end_key);
-  });
+  for_own_share<kTokens>(problem, problem.shares, reinterpret_cast<int4&>(shared.weights),
+                         [&](int first_token, int first_key, int end_key) {
+                           Block{problem, shared, first_token, first_key}.run(end_key);
+                         });
 }
 
 template <bool kHopper, class Query, class Key, int kHeads, int kTokens>
@@ -231,6 +227,9 @@ void launch_heads(const ScoreParams& params, Stream stream) {
   const int columns = columns_for(params.request_tokens, kHeads, kMost);
   if (columns == 64) return launch_shape<kHopper, Query, Key, kHeads, 64 / kHeads>(params, stream);
   if (columns == 128) return launch_shape<kHopper, Query, Key, kHeads, 128 / kHeads>(params, stream);
+  if constexpr (kMost > 192) {
+    if (columns == 192) return launch_shape<kHopper, Query, Key, kHeads, 192 / kHeads>(params, stream);
+  }
   launch_shape<kHopper, Query, Key, kHeads, kMost / kHeads>(params, stream);
 }
 

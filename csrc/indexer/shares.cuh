@@ -9,8 +9,8 @@ namespace jax_mla::indexer {
 
 // How many keys a token must score. One that takes them all needs no scores.
 __device__ inline int keys_to_score(const ScoreParams& params, int token) {
-  const int end = token < params.tokens ? __ldg(params.ends + token) : 0;
-  return end > params.unscored_keys ? end : 0;
+  const int end = __ldg(params.ends + min(token, params.tokens - 1));
+  return token < params.tokens && end > params.unscored_keys ? end : 0;
 }
 
 // How the work is divided. A *group* is the neighbouring tokens that a block takes together.
@@ -29,7 +29,7 @@ struct GroupWork {
 #pragma unroll
     for (int i = 0, previous = 0; i < kTokens; ++i) {
       const int token = group * shares.group_tokens + i;
-      const int own_end = i == 0 || i < shares.group_tokens ? keys_to_score(params, token) : 0;
+      const int own_end = keys_to_score(params, token) * (i == 0 || i < shares.group_tokens);
       const int source = __ldg(params.sources + min(token, params.tokens - 1));
       passes += i > 0 && source != previous && own_end > 0;
       previous = source;
@@ -42,22 +42,41 @@ struct GroupWork {
   __device__ int first_key_after(int cost) const { return max(cost - kStartTiles, 0) / passes * kTileKeys; }
 };
 
-// Calls body(first_token, first_key, end_key) for each group that the block has a part of. Every warp works
-// that out for itself, with a lane for each of 32 groups at a time.
+// Calls body(first_token, first_key, end_key) for each group that the block has a part of. A warp has a lane
+// for each of 32 groups at a time. If there are more, each warp sums a quarter.
 template <int kTokens, class Body>
-__device__ inline void for_own_share(const ScoreParams& params, const Shares& shares, Body body) {
+__device__ inline void for_own_share(const ScoreParams& params, const Shares& shares, int4& quarter_costs,
+                                     Body body) {
   using Work = GroupWork<kTokens>;
   const int groups = shares.groups, lane = lane_index();
-  const auto cost_of = [&](int group) { return group < groups ? Work(params, shares, group).cost() : 0; };
+  const int quarter = ceil_div<unsigned>(groups, kWarpgroupThreads) * kWarpThreads;
+  const auto cost_of = [&](int group) { return Work(params, shares, group).cost() * (group < groups); };
   prefetch_to_l1(params.sources + min(lane * kTokens, params.tokens - 1));
-  int cost = cost_of(lane), total = cost;
+  int cost = cost_of(lane), total = __reduce_add_sync(kAllLanes, cost);
+  int4 quarters = {total, 0, 0, 0};
+  if (groups > kWarpThreads) {
+    const int warp = warp_index();
+    int own = 0;
 #pragma unroll 4
-  for (int group = kWarpThreads + lane; group < groups; group += kWarpThreads) total += cost_of(group);
-  total = __reduce_add_sync(kAllLanes, total);
+    for (int group = 0; group < quarter; group += kWarpThreads) own += cost_of(warp * quarter + group + lane);
+    (&quarter_costs.x)[warp] = __reduce_add_sync(kAllLanes, own);
+    __syncthreads();
+    quarters = quarter_costs;
+    __syncthreads();
+    total = quarters.x + quarters.y + quarters.z + quarters.w;
+  }
   int left = max(shares.by_blocks.divide(total + shares.by_blocks.value - 1).quotient, kLeastShare);
   int done = blockIdx.x * left, group = 0;
   if (done >= total) return;
 
+  if (done >= quarters.x) {
+    done -= quarters.x, group += quarter;
+    if (done >= quarters.y) {
+      done -= quarters.y, group += quarter;
+      if (done >= quarters.z) done -= quarters.z, group += quarter;
+    }
+    cost = cost_of(group + lane);
+  }
 #pragma unroll 1
   for (int sum; done >= (sum = __reduce_add_sync(kAllLanes, cost)); cost = cost_of(group + lane)) {
     done -= sum;

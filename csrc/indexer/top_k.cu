@@ -180,6 +180,8 @@ class Selection {
   // Fills the bitmaps and the totals, and lists the open scores if they are to be ranked.
   __device__ void mark() {
     const uint32_t highest = threshold.keys.highest, lowest = highest - threshold.keys.span;
+    const float upper = bound_of(highest), lower = bound_of(max(lowest, 1u) - 1);
+    const uint32_t may_be_above = highest == ~0u ? 0 : 0xff;
     int2 totals = {};
     const auto store = [&](int run, uint32_t above, uint32_t within) {
       reinterpret_cast<uint8_t*>(chosen)[run] = above;
@@ -191,12 +193,15 @@ class Selection {
           Candidate{key_of(score)} << 32 | ~uint32_t(first + index);
     };
     slice.for_each_run([&](int run, const float (&scores)[kRun]) {
-      uint32_t above = 0, from_lowest = 0;
+      // Floats add the bits up, since integer instructions would be the bound.
+      float sums[2] = {0x1p23f, 0x1p23f};
 #pragma unroll
       for (int j = 0; j < kRun; ++j) {
-        if (key_of(scores[j]) > highest) above |= 1 << j;
-        if (key_of(scores[j]) >= lowest) from_lowest |= 1 << j;
+        if (!(scores[j] <= upper)) sums[0] += 1 << j;
+        if (!(scores[j] <= lower)) sums[1] += 1 << j;
       }
+      const uint32_t above = __float_as_uint(sums[0]) & may_be_above,
+                     from_lowest = __float_as_uint(sums[1]) & 0xff;
       store(run, above, from_lowest ^ above);
 #pragma unroll 1
       for (uint32_t left = ranks() ? from_lowest ^ above : 0; left; left &= left - 1) {

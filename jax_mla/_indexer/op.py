@@ -119,7 +119,9 @@ def choose_keys(operands: IndexerOperands, settings: IndexerSettings, backend: B
         per_token = {
             name: jax.lax.collapse(getattr(operands, name), 0, 2) for name in ("q", "weights", "ends")
         }
-        flat = ScoreOperands(**operands.arrays() | per_token | {"sources": jnp.repeat(sources, q_len)})
+        # XLA would launch a kernel for a bare iota in every layer. This it shares between them.
+        per_token["sources"] = jnp.where(per_token["ends"] > 0, jnp.repeat(sources, q_len), 0)
+        flat = ScoreOperands(**operands.arrays() | per_token)
         if "pages" in mesh_axes and table is not None and table.size:
             chosen = _choose_across_pages(flat, table, settings, backend, mesh_axes["pages"])
         else:

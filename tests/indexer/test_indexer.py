@@ -45,7 +45,7 @@ def test_paged(implementation, q_len, heads, dtype, kv_format, page_size):
     ids=str,
 )
 def test_every_shape_of_block(gpu, dtype, kv_format):
-    for heads, q_len in [(64, 1), (64, 2), (64, 3), (32, 2), (32, 3), (32, 6)]:
+    for heads, q_len in [(64, 1), (64, 2), (64, 3), (64, 4), (32, 2), (32, 3), (32, 6), (32, 7)]:
         case = integer_case([700, 30, 200], q_len=q_len, heads=heads, dtype=dtype)
         np.testing.assert_array_equal(case.run("cuda", case.paged(kv_format)), case.expected())
 
@@ -55,6 +55,11 @@ def test_every_shape_of_block(gpu, dtype, kv_format):
 def test_packed(implementation, q_dtype, k_dtype):
     case = integer_case([300, 0, 90, 1000], q_len=130, dtype=q_dtype)
     case.check_ragged(implementation, case.packed(k_dtype), [130, 2, 101, 1], tokens=240)
+
+
+def test_hundreds_of_uneven_requests(gpu):
+    case = integer_case(np.random.default_rng(0).integers(0, 30, 300) ** 2, heads=4)
+    np.testing.assert_array_equal(case.run("cuda", case.paged("index_fp8")), case.expected())
 
 
 def slots_in(keys, positions):
