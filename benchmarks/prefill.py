@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import flash_attention_3, timing
-from benchmarks.case import OURS, Chain, Contenders, Subject, Workload
+from benchmarks.case import OURS, PLAIN, Chain, Contenders, Subject, Workload
 from benchmarks.logits import Logits, shape_logits
 
 
@@ -30,6 +30,8 @@ class Prefill:
     logits: Logits = "normal"
     choice: str = "none"
     """Gives jax_mla a random quarter of the keys for each query, as a `mask` or as `indices`."""
+    fp8: bool = False
+    """Gives jax_mla and FlashAttention-3 FP8 inputs. Plain is jax_mla on the same values in bf16."""
     sm80: bool = False
     """Runs the kernels for other GPUs, beside FlashAttention-2, which is written for the same ones."""
 
@@ -59,7 +61,7 @@ class Prefill:
         dims = (self.dim, self.dim, self.dim_v, self.dim_v)
         q, k, *rest = (timing.normal(self.batch, self.length, self.heads, dim) for dim in dims)
         shape_logits(self.logits, q, k, torch.linspace(0, 1, self.length, device="cuda")[:, None])
-        return [q, k, *rest]
+        return [x.to(torch.float8_e4m3fn) if self.fp8 else x for x in (q, k, *rest)]
 
     def _chosen_keys(self) -> jax.Array:
         scores = torch.rand(self.batch, self.length, self.length, device="cuda").tril()
@@ -131,12 +133,22 @@ class Prefill:
         contenders: Contenders = {OURS: ours}
         if self.sm80:
             contenders["FlashAttention-2"] = flash_attention
+        elif self.fp8:
+            contenders[flash_attention_3.NAME] = lambda _: flash_attention_3.forward(layers, self.causal)
+            contenders[PLAIN] = lambda subject: self.in_jax(
+                functools.partial(self.attend, subject),
+                [[x.bfloat16() for x in own] for own in layers],
+                layout,
+            )
         else:
             contenders["cuDNN"] = lambda _: self.in_torch(SDPBackend.CUDNN_ATTENTION, layers)
             if not self.backward and self.dim_v >= 128:  # Its wheel has no gradients, nor narrower values.
                 contenders[flash_attention_3.NAME] = lambda _: flash_attention_3.forward(layers, self.causal)
         extras: Contenders = {"jax.nn": lambda _: self.in_jax(self.attend_padded, layers, layout)}
-        return Workload(moved, rows * self.length * columns * (1 if self.causal else 2), contenders, extras)
+        flops = rows * self.length * columns * (1 if self.causal else 2)
+        if self.fp8:
+            return Workload(rows * (2 * self.dim + 3 * self.dim_v), flops, contenders, fp8=True)
+        return Workload(moved, flops, contenders, extras)
 
 
 FORWARD = [
@@ -148,6 +160,8 @@ FORWARD = [
     Prefill(2, 8192, 20, dim=256, dim_v=256),
 ]
 BACKWARD = [dataclasses.replace(case, backward=True) for case in FORWARD]
+
+FORWARD_FP8 = [dataclasses.replace(case, fp8=True) for case in (Prefill(2, 4096, 60), *FORWARD[-2:])]
 
 FORWARD_SM80 = [Prefill(2, 4096, 32, sm80=True), Prefill(2, 8192, 16, dim=128, sm80=True)]
 BACKWARD_SM80 = [dataclasses.replace(case, backward=True) for case in FORWARD_SM80]

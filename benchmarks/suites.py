@@ -25,6 +25,7 @@ DOCUMENTED: dict[str, Sequence[Case]] = {
     "sparse-prefill": sparse.PREFILL,
     "prefill-forward": prefill.FORWARD,
     "prefill-backward": prefill.BACKWARD,
+    "prefill-fp8": prefill.FORWARD_FP8,
     "prefill-forward-sm80": prefill.FORWARD_SM80,
     "prefill-backward-sm80": prefill.BACKWARD_SM80,
     "sparse-training": training.SPARSE,

@@ -8,8 +8,9 @@ namespace {
 // Some columns of an array [batch, tokens, heads, row].
 Columns columns_of(const Array& array, int first, int width) {
   if (array.data == nullptr) return {};
-  return {static_cast<uint16_t*>(array.data) + first, array.size(0) * array.size(1), array.size(2),
-          array.size(3), width};
+  const int together = array.element() == ElementType::kE4m3 ? 2 : 1;
+  return {static_cast<uint16_t*>(array.data) + first / together, array.size(0) * array.size(1), array.size(2),
+          array.size(3) / together, width / together};
 }
 
 Columns columns_of(const Array& array) { return columns_of(array, 0, array.size(3)); }
@@ -50,10 +51,13 @@ Inputs inputs_of(Call& call, bool owns_queries) {
 void forward(Call& call) {
   ForwardParams params = {inputs_of(call, true)};
   params.sink = call.optional_operand("sink").floats();
+  params.descales = call.optional_operand("descales").floats();
   params.out = {columns_of(call.result("out"))};
   params.lse = call.result("lse").floats();
   params.max_logits = call.optional_result("max_logits").floats();
-  (call.takes_hopper() ? sm90::launch_forward : sm80::launch_forward)(params, call.stream());
+  const auto on_hopper =
+      params.element == ElementType::kE4m3 ? sm90::launch_fp8_forward : sm90::launch_forward;
+  (call.takes_hopper() ? on_hopper : sm80::launch_forward)(params, call.stream());
 }
 
 void backward(Call& call) {

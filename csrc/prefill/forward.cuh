@@ -10,6 +10,7 @@ template <class Reader>
 struct ForwardProblem {
   float scale, scale_log2;
   const float* sink;
+  const float* descales;
   Matrix out;
   float* lse;
   float* max_logits;
@@ -20,6 +21,7 @@ struct ForwardProblem {
       : scale(params.softmax_scale),
         scale_log2(scale * kLog2E),
         sink(params.sink),
+        descales(params.descales),
         out(params.out),
         lse(params.lse),
         max_logits(params.max_logits),
@@ -27,6 +29,12 @@ struct ForwardProblem {
     loads.fills[0] = zero_fill(out.nope);
     loads.fills[1] = {lse, loads.own_heads, -INFINITY};
     if (max_logits != nullptr) loads.fills[2] = {max_logits, loads.own_heads, -INFINITY};
+  }
+
+  // NaN if the descale is negative.
+  __device__ float descaled(float factor) const {
+    if (descales == nullptr) return factor;
+    return __ldg(descales) >= 0.f ? fmaxf(factor * __ldg(descales), FLT_MIN) : NAN;
   }
 
   // `largest` is in shared memory: it is seldom wanted, and so not worth registers.
@@ -71,6 +79,13 @@ struct ForwardProblem {
       factors[0] = found[0];
       factors[1] = found[1];
     });
+  }
+
+  // The same for kernels that serve FP8 inputs.
+  __device__ void finish_descaled_rows(const Work& work, int first_row, OnlineSoftmax& softmax,
+                                       float2 largest, float (&factors)[2]) const {
+    finish_rows(work, first_row, softmax, {largest.x * descaled(1.f), largest.y * descaled(1.f)}, factors);
+    for (float& factor : factors) factor *= descales == nullptr ? 1.f : __ldg(descales + 1);
   }
 };
 

@@ -29,15 +29,19 @@ __device__ inline void report_non_finite(const PassParams& pass, const float (&r
 // any.
 template <class Element, int kExponent = 128, class TileType>
 __device__ inline bool zero_from(TileType& tile, int row) {
-  constexpr uint32_t kLimitBits = std::is_same_v<Element, Bf16> ? kExponent + 127 << 7 : 0x7c00;
+  constexpr int kSignBit = 8 * sizeof(Element) - 1;
+  constexpr uint32_t kOnes = sizeof(Element) == 1 ? 0x1010101 : 0x10001, kSigns = kOnes << kSignBit;
+  constexpr uint32_t kLimitBits = std::is_same_v<Element, Bf16>   ? kExponent + 127 << 7
+                                  : std::is_same_v<Element, Fp16> ? 0x7c00
+                                                                  : 0x7f;
   uint32_t found = 0;
 #pragma unroll 1
   for (unsigned i = 0; i < TileType::kSlabs * kWarpThreads; ++i) {
     // Each row starts in another bank.
-    uint32_t& pair = reinterpret_cast<uint32_t*>(tile.bytes + i / kWarpThreads * TileType::kSlabStride +
+    uint32_t& word = reinterpret_cast<uint32_t*>(tile.bytes + i / kWarpThreads * TileType::kSlabStride +
                                                  row * kSlabBytes)[(i + row) % kWarpThreads];
-    const uint32_t carries = (pair & 0x7fff7fffu) + (0x8000u - kLimitBits) * 0x10001u & 0x80008000u;
-    pair &= ~((carries >> 15) * 0xffffu);
+    const uint32_t carries = (word & ~kSigns) + (kSigns - kLimitBits * kOnes) & kSigns;
+    word &= ~((carries >> kSignBit) * ((2u << kSignBit) - 1));
     found |= carries;
   }
   return found != 0;
@@ -57,7 +61,7 @@ template <class Shape, class KeyWide, class ValueWide>
 __device__ inline void isolate_row(KeyWide& keywide, ValueWide& valuewide, TileInfo<Shape>& info, int row) {
   using Element = typename Shape::Element;
   if constexpr (!Shape::kIsBackward) {
-    constexpr uint16_t kNan = 0x7fff;  // In either type.
+    constexpr uint16_t kNan = 0x7fff;  // In every type.
     if (zero_from<Element>(valuewide, row))
       reinterpret_cast<uint16_t&>(keywide.bytes[row * kSlabBytes]) = kNan;
   } else {

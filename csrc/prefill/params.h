@@ -12,6 +12,7 @@
 namespace jax_mla::prefill {
 
 // `width` columns of each row of an array [tokens, heads, row_width]. `data` points at the first of them.
+// Two FP8 codes count as one column.
 struct Columns {
   void* data;
   int tokens, heads, row_width, width;
@@ -84,7 +85,8 @@ struct Inputs {
 };
 
 struct ForwardParams : Inputs {
-  const float* sink;  // [heads], or null
+  const float* sink;      // [heads], or null
+  const float* descales;  // Of the scores, then of the values; or null.
   Matrix out;
   float* lse;         // [tokens, heads]
   float* max_logits;  // Likewise, or null.
@@ -152,6 +154,7 @@ void launch_arrange_mask(const ArrangeParams& params, Stream stream);
 namespace sm90 {
 void launch_forward(const ForwardParams& params, Stream stream);
 void launch_backward(const BackwardParams& params, Stream stream);
+void launch_fp8_forward(const ForwardParams& params, Stream stream);
 void launch_wide_backward(const BackwardParams& params, Stream stream);  // Serves it at dims of 256.
 }  // namespace sm90
 

@@ -35,6 +35,9 @@ def mla_attention(
     attn_sink: ArrayLike | None = None,
     window: int | None = None,
     chunk: int | None = None,
+    descale_q: ArrayLike | None = None,
+    descale_k: ArrayLike | None = None,
+    descale_v: ArrayLike | None = None,
     deterministic: bool = False,
     return_stats: bool = False,
     implementation: Implementation | None = None,
@@ -56,6 +59,8 @@ def mla_attention(
       attn_sink: `[heads]`. Scales the output by `1 / (1 + exp(sink - lse))`.
       window: Keep keys less than this far away, on either side.
       chunk: Keep keys with the same `position // chunk`.
+      descale_q, descale_k, descale_v: The scales of `float8_e4m3fn` inputs. Positive scalars; 1 by default.
+        Such inputs give a bf16 `out`, and have no gradients.
       deterministic: Make the gradient of `q` bitwise repeatable. The others always are.
       return_stats: Also return `max_logits`, which carries no gradient, and `lse`.
       implementation: `"cuda"`, `"xla"`, or None for the kernels where they can run.
@@ -88,6 +93,9 @@ def mla_attention(
         attn_sink=attn_sink,
         window=window,
         chunk=chunk,
+        descale_q=descale_q,
+        descale_k=descale_k,
+        descale_v=descale_v,
         implementation=implementation,
         statistics=("lse", "max_logits") if checks.static_flag("return_stats", return_stats) else ("lse",),
         attends_itself=operands.q_len == operands.kv_len and kv_segment_ids is None and kv_positions is None,
@@ -150,6 +158,9 @@ def flash_attn_varlen_func(
     attn_sink: ArrayLike | None = None,
     window: int | None = None,
     chunk: int | None = None,
+    descale_q: ArrayLike | None = None,
+    descale_k: ArrayLike | None = None,
+    descale_v: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Attention within sequences that are laid end to end. Differentiable through `out` and `lse`.
@@ -179,6 +190,9 @@ def flash_attn_varlen_func(
         attn_sink=attn_sink,
         window=window,
         chunk=chunk,
+        descale_q=descale_q,
+        descale_k=descale_k,
+        descale_v=descale_v,
         implementation=implementation,
     )
 
@@ -199,7 +213,7 @@ def flash_attn_varlen_qkvpacked_func(
 
     `options` are its keyword arguments.
     """
-    packed = checks.float_array("qkv", qkv, "tokens heads columns")
+    packed = checks.float_array("qkv", qkv, "tokens heads columns", True)
     columns = _packed_columns("qkv", packed, head_dim_qk, keywide_parts=2)
     inputs = PrefillOperands(q=packed, k=packed, v=packed), columns
     return _attend_varlen(
@@ -227,7 +241,7 @@ def flash_attn_varlen_kvpacked_func(
     `options` are its keyword arguments.
     """
     nope, rope = _parts("q", q, "tokens_q heads dim")
-    packed = checks.float_array("kv", kv, "tokens_kv kv_heads columns")
+    packed = checks.float_array("kv", kv, "tokens_kv kv_heads columns", True)
     columns = [Columns(0, nope.shape[-1]), *_packed_columns("kv", packed, head_dim_qk, keywide_parts=1)]
     inputs = PrefillOperands(q=nope, q_rope=rope, k=packed, v=packed), columns
     boundaries = cu_seqlens_qo, cu_seqlens_kv
@@ -245,7 +259,7 @@ def _packed_columns(name: str, packed: jax.Array, head_dim_qk: int, keywide_part
 
 
 def _parts(name: str, value: checks.Split, axes: str, **sizes: int) -> tuple[jax.Array, jax.Array | None]:
-    nope, rope = checks.split_array(name, value, axes, **sizes)
+    nope, rope = checks.split_array(name, value, axes, True, **sizes)
     return (nope, rope) if cuda.can_read_split(nope) else (join_parts(nope, rope), None)
 
 
@@ -253,7 +267,7 @@ def _separate_inputs(q: checks.Split, k: checks.Split, v: ArrayLike, q_axes: str
     q_nope, q_rope = _parts("q", q, f"{q_axes} heads dim")
     k_nope, k_rope = _parts("k", k, f"{kv_axes} kv_heads dim", batch=len(q_nope))
     leading = dict(zip(f"{kv_axes} kv_heads".split(), k_nope.shape, strict=False))
-    values = checks.float_array("v", v, f"{kv_axes} kv_heads dim_v", **leading)
+    values = checks.float_array("v", v, f"{kv_axes} kv_heads dim_v", True, **leading)
     operands = PrefillOperands(q=q_nope, q_rope=q_rope, k=k_nope, k_rope=k_rope, v=values)
     return operands, [Columns(0, array.shape[-1]) for array in (q_nope, k_nope, values)]
 
@@ -281,6 +295,25 @@ def _attend_varlen(
     return out.squeeze(0), lse.squeeze(0)
 
 
+def _descales(operands: PrefillOperands, **given: ArrayLike | None) -> jax.Array | None:
+    """Also checks that all inputs are FP8, or none."""
+    dtypes = operands.q.dtype, operands.k.dtype, operands.v.dtype
+    if checks.E4M3 in dtypes and len(set(dtypes)) > 1:
+        raise TypeError(
+            "q, k and v are {}, {} and {}; expected float8_e4m3fn for all or none.".format(*dtypes)
+        )
+    checked = {name: checks.scalar_array(name, x) for name, x in given.items()}
+    scales = {name: x for name, x in checked.items() if x is not None}
+    if not scales:
+        return None
+    if not operands.is_fp8:
+        raise ValueError(
+            f"{min(scales)} is given, but only float8_e4m3fn inputs have one, and q is {dtypes[0]}."
+        )
+    of_q, of_k, of_v = (scales.get(name, jnp.ones(1, jnp.float32)) for name in given)
+    return jnp.concatenate([of_q * of_k, of_v])
+
+
 def _attend(
     inputs: _Inputs,
     softmax_scale: float | None,
@@ -293,6 +326,9 @@ def _attend(
     attn_sink: ArrayLike | None = None,
     window: int | None = None,
     chunk: int | None = None,
+    descale_q: ArrayLike | None = None,
+    descale_k: ArrayLike | None = None,
+    descale_v: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Results:
     operands, (q, k, v) = inputs
@@ -310,7 +346,8 @@ def _attend(
         raise ValueError(f"k has {kv_heads} heads; expected a divisor of q's {heads}.")
     operands.check_sizes()
 
-    operands = operands.replace(sink=checks.sink_array(attn_sink, heads))
+    descales = _descales(operands, descale_q=descale_q, descale_k=descale_k, descale_v=descale_v)
+    operands = operands.replace(sink=checks.sink_array(attn_sink, heads), descales=descales)
     settings = PrefillSettings(
         q,
         k,

@@ -1,10 +1,11 @@
 """The operands and static settings of dense prefill. The varlen functions have a batch of one."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_mla._core import checks
 from jax_mla._core.extension import takes_hopper
@@ -51,6 +52,8 @@ class PrefillOperands(Operands):
     """Has `k`'s heads, or one for all."""
     v: jax.Array = operand(jnp.floating, KEY_AXES)
     sink: jax.Array | None = operand(jnp.float32, "heads", default=None)
+    descales: jax.Array | None = operand(jnp.float32, "pair", default=None)
+    """With FP8 inputs: the factors on the scores, and on the values."""
     cu_seqlens_q: jax.Array | None = operand(jnp.int32, "batch boundaries", default=None)
     """Without boundaries, each row of the batch is one sequence."""
     cu_seqlens_kv: jax.Array | None = operand(jnp.int32, "batch boundaries", default=None)
@@ -79,6 +82,18 @@ class PrefillOperands(Operands):
     def has_tags(self) -> bool:
         """Whether any segments or positions are given."""
         return any(x is not None for x in (self.q_segments, self.q_positions, self.kv_positions))
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.q.dtype == checks.E4M3
+
+    @property
+    def out_dtype(self) -> np.dtype:
+        return np.dtype(jnp.bfloat16) if self.is_fp8 else self.q.dtype
+
+    def widened(self) -> Self:
+        """With FP8 inputs as bf16, which holds them exactly."""
+        return jax.tree.map(lambda x: x.astype(jnp.bfloat16) if x.dtype == checks.E4M3 else x, self)
 
     def check_sizes(self) -> None:
         checks.expect_at_most("The number of tokens", max(self.q_len, self.kv_len), MAX_TOKENS)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mla._core.backward import log2_sum_exp
+from jax_mla._core.checks import E4M3
 from jax_mla._core.extension import KERNEL_DTYPES, SLAB_COLUMNS, kernels
 from jax_mla._core.ffi import Attribute, call_kernel
 from jax_mla._core.masks import MaskRule
@@ -21,6 +22,7 @@ _Side = TypeVar("_Side")
 _Shapes = dict[str, jax.ShapeDtypeStruct | None]
 
 MAX_DIM = 256
+_VECTOR_BYTES = 16
 # On Hopper, a block with fewer keys than this would spend longer adding to dq than a second pass takes.
 _FUSING_PAYS_FROM = 128
 # Elsewhere, below this mean length, clearing and rounding f32 sums of dq costs more than a second pass.
@@ -29,20 +31,27 @@ _ATOMICS_PAY_FROM = 1536
 
 def why_unsupported(operands: PrefillOperands, settings: PrefillSettings) -> str | None:
     dtypes = {operands.q.dtype, operands.k.dtype, operands.v.dtype}
-    if len(dtypes) > 1 or not dtypes <= set(map(jnp.dtype, KERNEL_DTYPES)):
+    if len(dtypes) > 1 or not dtypes <= set(map(jnp.dtype, (*KERNEL_DTYPES, E4M3))):
         return f"the kernels take bfloat16 or float16, not {' and '.join(sorted(map(str, dtypes)))}"
     dims = settings.dim, settings.v.width
-    if any(dim > MAX_DIM or dim % 8 for dim in dims):
+    step = _VECTOR_BYTES // operands.q.dtype.itemsize
+    if any(dim > MAX_DIM or dim % step for dim in dims):
         return (
-            f"the prefill kernels take dims that are multiples of 8 up to {MAX_DIM}, not {dims[0]}/{dims[1]}"
+            f"the prefill kernels take dims that are multiples of {step} up to {MAX_DIM}, "
+            f"not {dims[0]}/{dims[1]}"
         )
     if settings.scale <= 0:
         return f"the kernels need a positive softmax_scale, not {settings.scale}"
     return None
 
 
+def _packed_together(array: jax.Array) -> int:
+    """How many of its values the kernels count as one column."""
+    return 2 if array.dtype == E4M3 else 1
+
+
 def can_read_split(nope: jax.Array) -> bool:
-    return nope.shape[-1] > 0 and nope.shape[-1] % SLAB_COLUMNS == 0
+    return nope.shape[-1] > 0 and nope.shape[-1] % (SLAB_COLUMNS * _packed_together(nope)) == 0
 
 
 def _sequence_table(
@@ -93,9 +102,8 @@ def _arrange_mask(
 def _tile_rows(operands: PrefillOperands, settings: PrefillSettings, owns_queries: bool) -> tuple[int, int]:
     """Of the own side, and of the other."""
     backward = isinstance(operands, BackwardOperands)
-    return kernels().prefill_tile_rows(
-        settings.dim, settings.v.width, backward, owns_queries, settings.hopper
-    )
+    dims = (dim // _packed_together(operands.q) for dim in (settings.dim, settings.v.width))
+    return kernels().prefill_tile_rows(*dims, backward, owns_queries, settings.hopper)
 
 
 def _own_rule(settings: PrefillSettings, owns_queries: bool) -> MaskRule:
@@ -180,12 +188,18 @@ def _call(
 
 
 def forward(operands: PrefillOperands, settings: PrefillSettings) -> Results:
+    operands = operands if settings.hopper else operands.widened()
     q = operands.q
-    results: _Shapes = {"out": jax.ShapeDtypeStruct((*q.shape[:3], settings.v.width), q.dtype)}
+    results: _Shapes = {"out": jax.ShapeDtypeStruct((*q.shape[:3], settings.v.width), operands.out_dtype)}
     results |= dict.fromkeys(settings.statistics, jax.ShapeDtypeStruct(q.shape[:3], jnp.float32))
     tables = _schedule(operands, settings, owns_queries=True)
     return _call(
-        "jax_mla_prefill_forward", operands, settings, True, {**tables, "sink": operands.sink}, results
+        "jax_mla_prefill_forward",
+        operands,
+        settings,
+        True,
+        {**tables, "sink": operands.sink, "descales": operands.descales},
+        results,
     )
 
 

@@ -93,15 +93,17 @@ def _is_empty(operands: PrefillOperands) -> bool:
 def _attend(operands: PrefillOperands, settings: PrefillSettings, backend: Backend) -> Results:
     q = operands.q
     if _is_empty(operands):
-        out = jnp.zeros_like(q, shape=(*q.shape[:3], settings.v.width))
+        out = jnp.zeros_like(q, operands.out_dtype, shape=(*q.shape[:3], settings.v.width))
         return out, *(jnp.full_like(q[..., 0], -jnp.inf, jnp.float32) for _ in settings.statistics)
-    results = {"out": (QUERY_AXES, settings.v.width * q.dtype.itemsize)}
+    results = {"out": (QUERY_AXES, settings.v.width * operands.out_dtype.itemsize)}
     results |= dict.fromkeys(settings.statistics, (STATISTIC_AXES, 4))
     return tuple(_run(cuda.forward, xla.forward, results, operands, settings, backend).values())
 
 
 def _attend_backward(settings: PrefillSettings, backend: Backend, residuals: Any, cotangents: Any) -> Any:
     operands, out, lse = residuals
+    if operands.is_fp8:
+        raise NotImplementedError("jax_mla's prefill has no gradients with FP8 inputs. Train in bfloat16.")
     if _is_empty(operands):
         return gradients_of(operands)
     d_out, delta, d_sink = fold_cotangents(out, lse, cotangents[0], cotangents[1], operands.sink)

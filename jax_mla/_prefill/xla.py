@@ -56,9 +56,11 @@ class _Blocked(NamedTuple):
     tokens_kv: int
     block: int
     settings: PrefillSettings
+    descales: jax.Array | None
 
     @classmethod
     def of(cls, operands: PrefillOperands, settings: PrefillSettings) -> "_Blocked":
+        operands = operands.widened()
         q = join_parts(settings.q.of(operands.q), operands.q_rope)
         k = join_parts(settings.k.of(operands.k), operands.k_rope)
         (batch, tokens_q, heads, _), (_, tokens_kv, kv_heads, _) = q.shape, k.shape
@@ -90,7 +92,21 @@ class _Blocked(NamedTuple):
             operands.mask,
         )
         q, k, v, q_tags, k_tags, mask = jax.tree.map(lambda array: _pad(array, block), arrays)
-        return cls(q, k, v, q_tags, k_tags, mask, invalid, needed, tokens_q, tokens_kv, block, settings)
+        return cls(
+            q,
+            k,
+            v,
+            q_tags,
+            k_tags,
+            mask,
+            invalid,
+            needed,
+            tokens_q,
+            tokens_kv,
+            block,
+            settings,
+            operands.descales,
+        )
 
     def take(self, arrays: Any, index: jax.Array) -> Any:
         return jax.tree.map(
@@ -106,9 +122,8 @@ class _Blocked(NamedTuple):
         if self.mask is not None:
             mask &= bitmask.unpack(self.take(self.mask, i), j * self.block + offsets[0])
         products = product("bqhgd,bkhd->bqhgk", self.take(self.q, i), self.take(self.k, j))
-        return products.astype(accumulator_dtype(self.q, self.k, self.v)) * self.settings.scale, mask[
-            :, :, None, None
-        ]
+        scale = self.settings.scale if self.descales is None else self.settings.scale * self.descales[0]
+        return products.astype(accumulator_dtype(self.q, self.k, self.v)) * scale, mask[:, :, None, None]
 
 
 def _pad(array: jax.Array, block: int) -> jax.Array:
@@ -151,6 +166,8 @@ def forward(operands: PrefillOperands, settings: PrefillSettings) -> Results:
         softmax = OnlineSoftmax.start(rows, x.v.shape[-1], accumulator_dtype(x.q, x.k, x.v), like=x.q)
         softmax = _loop_over_needed(x.needed[i], add_keys, softmax)
         out, lse = softmax.finish()
+        if x.descales is not None:
+            out *= x.descales[1]
         if operands.sink is not None:
             out *= sink_factor(lse, operands.sink.reshape(rows[2:]))[..., None]
         largest = jnp.where(lse == -jnp.inf, lse, softmax.largest)

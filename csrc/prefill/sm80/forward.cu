@@ -31,6 +31,7 @@ struct Forward {
 
     float output[kRowTiles][Shape::kDimV / 2] = {};
     OnlineSoftmax softmax[kRowTiles];
+    const float scale_log2 = problem.descaled(problem.scale_log2);
 #pragma unroll 1
     for (bool first = true; stream.left > 0; first = false) {
       await_tiles();
@@ -55,7 +56,7 @@ struct Forward {
       for (int tile = 0; tile < kRowTiles; ++tile) {
         problem.track_largest(shared.largest[tile][threadIdx.x], scores[tile], first);
         rescale_rows(output[tile], softmax[tile].template attempt_or_update<Element>(
-                                       scores[tile], weights[tile], problem.scale_log2, first));
+                                       scores[tile], weights[tile], scale_log2, first));
       }
       const Squares values(shared.streamed.valuewide);
       multiply<Element, kKeySteps>(
@@ -66,8 +67,8 @@ struct Forward {
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
       float factors[2];
-      problem.finish_rows(work, first_row + 16 * tile, softmax[tile], shared.largest[tile][threadIdx.x],
-                          factors);
+      problem.finish_descaled_rows(work, first_row + 16 * tile, softmax[tile],
+                                   shared.largest[tile][threadIdx.x], factors);
       report_non_finite(problem.loads, output[tile]);
       stage_rows<Element>(Squares(shared.queries, first_row), tile, output[tile], factors);
     }

@@ -14,7 +14,8 @@ using Loads = LoadParams<MatrixReader>;
 
 template <class Shape>
 struct Pipeline {
-  static constexpr int kStages = 2;
+  // The FP8 pass takes its tiles sooner, and with one slab of values it has room for more.
+  static constexpr int kStages = sizeof(typename Shape::Element) == 1 && Shape::kDimV == kSlabColumns ? 3 : 2;
   static constexpr int kOtherRows = Shape::kOtherRows;
   using Cursor = RingCursor<kStages>;
   // With dims of 256, the pass that finds the queries' gradient has room for only one tile of values.
