@@ -38,13 +38,11 @@ class SparseTraining:
         def ours(subject: Subject) -> Chain:
             return getattr(self, self.operation)(subject, layers[: subject.calls])
 
-        contenders: Contenders = {
-            OURS: ours,
-            XLA: lambda subject: ours(
-                Subject(subject.library, "xla", calls=1 if self.q_len > 1000 else None)
-            ),
+        # The portable path is not autotuned here, which would take minutes. That makes it no fair baseline.
+        extras: Contenders = {
+            XLA: lambda subject: ours(Subject(subject.library, "xla", calls=1 if self.q_len > 1000 else None))
         }
-        return Workload(moved, 2 * picked_pairs(inputs[0]) * self.heads * columns, contenders)
+        return Workload(moved, 2 * picked_pairs(inputs[0]) * self.heads * columns, {OURS: ours}, extras)
 
     def _pull_back(self, function: Any, subject: Subject, layers: Any) -> Chain:
         forward = timing.jit(
