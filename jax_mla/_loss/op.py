@@ -135,8 +135,12 @@ def _chosen_probabilities(attention: Attention, settings: LossSettings) -> jax.A
     return jax.vmap(in_row)(attention, join_parts(attention.k, attention.k_rope))
 
 
-def _chosen_scores(indices: Any, implementation: Any, *learned: jax.Array) -> jax.Array:
-    in_row: Any = functools.partial(indexer_scores, implementation=implementation)
+def _chosen_scores(
+    indices: Any, implementation: Any, *learned: jax.Array, deterministic: bool = False
+) -> jax.Array:
+    in_row: Any = functools.partial(
+        indexer_scores, deterministic=deterministic, implementation=implementation
+    )
     return jax.vmap(in_row)(*learned, indices)
 
 
@@ -158,7 +162,9 @@ def _with_gradients_backward(settings: LossSettings, indexer: Indexer, d_losses:
 
     def on_xla(own: Indexer) -> Results:
         assert own.indices is not None and own.d_scores is not None and own.d_losses is not None
-        scores_of = lambda *learned: _chosen_scores(own.indices, "xla", *map(xla.with_range, learned))
+        scores_of = lambda *learned: _chosen_scores(
+            own.indices, "xla", *map(xla.with_range, learned), deterministic=settings.deterministic
+        )
         scores, pull_back = jax.vjp(scores_of, *_learned(own))
         return pull_back(sharded_like(own.d_scores * own.d_losses[..., None], scores))
 
