@@ -74,7 +74,7 @@ struct OnlineSoftmax {
   // large, it changes nothing and returns false.
   template <class Element, int kSteps>
   __device__ bool attempt(const float (&scores)[8 * kSteps], Fragment (&weights)[kSteps], float scale_log2) {
-    const float2 added = weigh<Element>(scores, weights, scale_log2);
+    const float2 added = weigh<Element, false>(scores, weights, scale_log2);
     if (__any_sync(kAllLanes, is_large<kSteps>(added))) [[unlikely]]
       return false;
     add(added, {1.f, 1.f});
@@ -85,33 +85,26 @@ struct OnlineSoftmax {
   template <class Element, int kSteps>
   __device__ float2 update(const float (&scores)[8 * kSteps], Fragment (&weights)[kSteps], float scale_log2,
                            float2 maxima) {
-    const float2 rescale = move_references(maxima, scale_log2, {kSlack<kSteps>, kSlack<kSteps>});
+    const float2 rescale = move_references<kSteps>(maxima, scale_log2);
     if (!__any_sync(kAllLanes, fmaxf(exponent(maxima.x, 0, scale_log2), exponent(maxima.y, 1, scale_log2)) >
                                    kSlack<kSteps>)) [[likely]] {
-      add(weigh<Element>(scores, weights, scale_log2), rescale);
+      add(weigh<Element, false>(scores, weights, scale_log2), rescale);
       return rescale;
     }
-    add(weigh<Element, kSlack<kSteps>>(scores, weights, scale_log2), rescale);
+    add(weigh<Element, true>(scores, weights, scale_log2), rescale);
     return rescale;
   }
 
   // One after the other, in less code and fewer registers. `first` saves the attempt that is bound to fail.
-  //
-  // The slack grows with the row's sum, so that logits that rise gradually move nothing.
   template <class Element, int kSteps>
   __device__ float2 attempt_or_update(const float (&scores)[8 * kSteps], Fragment (&weights)[kSteps],
                                       float scale_log2, bool first) {
-    constexpr int kMostSlack = std::is_same_v<Element, Fp16> ? 14 : 40;
-    const auto limit = [&](int half) {
-      return fminf(fmaf(sum[half], 16.f, 1 << kSlack<kSteps>), 1ll << kMostSlack);
-    };
     float2 added = {INFINITY, INFINITY}, rescale = {1.f, 1.f};
     if (!first) [[likely]]
-      added = weigh<Element>(scores, weights, scale_log2);
-    if (first || __any_sync(kAllLanes, (added.x > limit(0)) | (added.y > limit(1)))) [[unlikely]] {
-      const auto slack = [&](int half) { return __log2f(row_max(limit(half))) + 0.01f; };
-      rescale = move_references(row_maxima(scores), scale_log2, {slack(0), slack(1)});
-      added = weigh<Element, kMostSlack + 1>(scores, weights, scale_log2);
+      added = weigh<Element, false>(scores, weights, scale_log2);
+    if (first || __any_sync(kAllLanes, is_large<kSteps>(added))) [[unlikely]] {
+      rescale = move_references<kSteps>(row_maxima(scores), scale_log2);
+      added = weigh<Element, true>(scores, weights, scale_log2);
     }
     add(added, rescale);
     return rescale;
@@ -142,13 +135,13 @@ struct OnlineSoftmax {
   // Returns this thread's sums.
   //
   // The reference is a product rounded down, and is subtracted from exact ones. With logits of 1e8 that
-  // difference alone can overflow a weight, unless its exponent is held to `kClamp`.
-  template <class Element, int kClamp = 0, int kSteps>
+  // difference alone can overflow a weight, unless `kClamps`.
+  template <class Element, bool kClamps, int kSteps>
   __device__ float2 weigh(const float (&scores)[8 * kSteps], Fragment (&weights)[kSteps],
                           float scale_log2) const {
     const auto weight = [&](int i) {
       const float x = exponent(scores[i], half_of(i), scale_log2);
-      return fast_exp2(kClamp > 0 ? min_keeping_nan(x, kClamp) : x);
+      return fast_exp2(kClamps ? min_keeping_nan(x, kSlack<kSteps>) : x);
     };
     float sums[2];
 #pragma unroll
@@ -160,14 +153,15 @@ struct OnlineSoftmax {
     return {sums[0], sums[1]};
   }
 
-  __device__ float2 move_references(float2 maxima, float scale_log2, float2 slacks) {
-    const auto move = [&](float largest, int half, float slack) {
+  template <int kSteps>
+  __device__ float2 move_references(float2 maxima, float scale_log2) {
+    const auto move = [&](float largest, int half) {
       const float before = reference[half];
-      reference[half] =
-          select(exponent(largest, half, scale_log2) > slack, __fmul_rd(largest, scale_log2), before);
+      reference[half] = select(exponent(largest, half, scale_log2) > kSlack<kSteps>,
+                               __fmul_rd(largest, scale_log2), before);
       return fast_exp2(before - reference[half]);
     };
-    return {move(maxima.x, 0, slacks.x), move(maxima.y, 1, slacks.y)};
+    return {move(maxima.x, 0), move(maxima.y, 1)};
   }
 
   __device__ void add(float2 added, float2 rescale) {

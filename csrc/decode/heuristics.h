@@ -7,7 +7,6 @@
 #include <cmath>
 #include <vector>
 
-#include "common/unions.h"
 #include "decode/params.h"
 
 namespace jax_mla::decode {
@@ -16,17 +15,13 @@ constexpr int narrow_tile_keys(bool hopper) { return hopper ? 32 : 16; }
 constexpr int kWideTileKeys = 48;
 constexpr int kWideRows = 64;
 
-// A stage may be filled and freed in two parts. The first has this many slabs. An FP8 row's last slab may be
-// cut short, and then needs a copy of its own.
-constexpr int first_part_slabs(int key_slabs, int value_slabs, bool fp8, bool wide) {
-  return fp8 ? key_slabs - 1 : wide ? value_slabs / 2 : key_slabs;
+// The wide core fills and frees a stage in two parts. The first has this many slabs.
+constexpr int wide_first_part(int key_slabs, int value_slabs, bool fp8) {
+  return fp8 ? key_slabs - 1 : value_slabs / 2;
 }
 
 // How far ahead the sm_80 kernels prefetch quantised rows into the L2, in tiles.
 constexpr int kPrefetchTiles = 5;
-
-// A call with more would not feel an early prefetch.
-constexpr int kMostPrefetchedQueryBytes = 1536 << 10;
 
 // Merge tasks of trees differ in size, and their loads and joins take turns. So each is divided among small
 // blocks, which even out on a multiprocessor.
@@ -34,10 +29,15 @@ constexpr int kTreeParts = 4, kTreeThreads = 128;
 
 // Choosing a core
 
+constexpr bool needs_wide_core(const DecodeShape& shape) {
+  return shape.hopper && shape.element == ElementType::kE4m3;
+}
+
 constexpr int usual_block_rows(int rows) { return rows > 32 ? kWideRows : rows > 16 ? 32 : 16; }
 
 inline int block_rows_for(const DecodeShape& shape, int rows) {
   if (!shape.hopper) return 32;
+  if (needs_wide_core(shape)) return kWideRows;
   // A few tiles for each multiprocessor are done soonest in small blocks, even if those read them again.
   if (shape.is_sparse() && !shape.batch_invariant) {
     const int64_t tiles =
@@ -58,29 +58,6 @@ inline bool has_trimmed_units(const DecodeParams& params) {
          (mask.rule.after == 0 && params.q_len > kWideTileKeys);
 }
 
-// Groups of sparse queries
-
-// A smaller call would feel the launches that find out whether its queries have keys in common.
-constexpr int kFewestGroupedKeys = 1 << 19;
-
-// How many neighbours may share a block of the wide core. With 1, there are no groups.
-inline int group_queries(const DecodeShape& shape) {
-  if (!shape.hopper || !shape.is_sparse() || shape.batch_invariant) return 1;
-  if (int64_t{shape.batch} * shape.capacity < kFewestGroupedKeys) return 1;
-  const int neighbours = shape.mode == Mode::kSparsePrefill ? shape.batch : shape.tokens;
-  const int most = std::min(kWideRows / shape.heads, most_union_queries(shape.capacity));
-  return most < 2 ? 1 : ceil_div(neighbours, ceil_div(neighbours, most));
-}
-
-// What a key of a group costs, where one of a lone query costs 1.
-inline float grouped_key_cost(const DecodeShape& shape) {
-  if (block_rows_for(shape, shape.rows()) == kWideRows) return 1.05f;
-  return shape.mode == Mode::kSparsePrefill ? 1.25f : 1.4f;
-}
-
-// A group that would save a smaller share of its keys is not worth the making of its union.
-constexpr float kLeastUnionSaving = 0.15f;
-
 // Ragged queries
 
 // A request of up to kListedNarrowRows rows is one unit for the narrow core. Any other is divided among pairs
@@ -91,17 +68,13 @@ constexpr int kListedNarrowRows = 32, kListedWideRows = 128;
 // cost.
 constexpr float kWideTileCost = 2.75f, kListedUnitCost = 3.f;
 
-// A call this small, whose requests may all be plain decodes, would feel the wide core's launch and merge.
-constexpr int kMostRowsAllNarrow = 256;
-
 // The most rows of a request that the narrow core takes.
 constexpr int most_narrow_rows(const DecodeShape& shape) {
-  const bool is_small = shape.rows() <= kMostRowsAllNarrow && shape.q_len <= shape.batch;
-  return shape.hopper && !(is_small && !shape.batch_invariant) ? kListedNarrowRows : INT32_MAX;
+  return !shape.hopper ? INT32_MAX : needs_wide_core(shape) ? 0 : kListedNarrowRows;
 }
 
 constexpr int listed_rows(const DecodeShape& shape) {
-  return most_narrow_rows(shape) == INT32_MAX ? kListedNarrowRows : kListedWideRows;
+  return shape.hopper ? kListedWideRows : kListedNarrowRows;
 }
 inline bool lists_narrow(const DecodeShape& shape) { return shape.group_heads() <= most_narrow_rows(shape); }
 inline bool lists_wide(const DecodeShape& shape) { return shape.rows() > most_narrow_rows(shape); }
@@ -186,8 +159,6 @@ struct SegmentRule {
     // A join costs the wide core as much as two tiles, and hides behind the narrow core's loads.
     per_tile = tiling.is_wide() ? 1 / 10.5f : tiling.tile_keys / 64.f;
     per_root_tile = tiling.is_wide() ? 1.25f : tiling.tile_keys / 12.f;
-    // Sparse tiles take twice as long, which a lone request would feel.
-    if (tiling.is_wide() && shape.is_sparse()) per_tile = 1 / 3.9f, per_root_tile = 1.7f;
     buffers_per_block = 2 * std::bit_width(unsigned(segments(shape.capacity / tiling.tile_keys + 2, 1))) + 1;
   }
 

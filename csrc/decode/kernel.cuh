@@ -7,7 +7,6 @@
 
 #include "common/launch.cuh"
 #include "decode/core/concept.cuh"
-#include "decode/load/prefetch.cuh"
 #include "decode/merge/tree_merge.cuh"
 
 namespace jax_mla::decode {
@@ -48,36 +47,42 @@ __device__ inline void prepare_block(const Problem& problem, typename Core::Shar
   __syncwarp();
 }
 
-// Called by the first warp, which would otherwise be waiting for the first tile.
+// The first two warps each find one of the block's merge tasks. They would otherwise be waiting for the first
+// tile.
 template <class Core>
-__device__ inline void record_merge_task(const Problem& problem, typename Core::Shared& shared,
-                                         const Cut* cuts, bool is_secondary) {
-  const MergeTask task = find_merge_task<Core>(problem, cuts);
-  if (!Core::kMergesInKernel || is_secondary) problem.partials.tasks[blockIdx.x] = task;
-  Subtrees* subtrees = problem.partials.subtrees + blockIdx.x;
+__device__ inline void record_merge_tasks(const Problem& problem, typename Core::Shared& shared,
+                                          const Cut* cuts, bool any_split, bool is_secondary) {
+  const int warp = warp_index();
+  if (warp >= kPartialsPerBlock) return;
+  const MergeTask task = find_merge_task<Core>(problem, cuts, warp);
+  Subtrees* subtrees;
   if constexpr (Core::kMergesInKernel) {
-    shared.merge.task = task;
-    subtrees = &shared.merge.subtrees;
+    shared.merge.tasks[warp] = task;
+    shared.merge.any_split = any_split && !is_secondary;
+    if (is_secondary) problem.partials.tasks[partial_buffer(blockIdx.x, warp)] = task;
+    subtrees = shared.merge.subtrees + warp;
+  } else {
+    problem.partials.tasks[partial_buffer(blockIdx.x, warp)] = task;
+    subtrees = problem.partials.subtrees + partial_buffer(blockIdx.x, warp);
   }
-  if (Core::kInvariant && warp_uniform(task.lines) > 0) find_subtrees<Core>(problem, cuts, task, *subtrees);
+  if (Core::kInvariant && warp_uniform(task.lines) > 0)
+    find_subtrees<Core>(problem, cuts, warp, task, *subtrees);
 }
 
 template <class Core>
 __device__ inline void merge_in_kernel(const Problem& problem, KernelShared<Core>& shared) {
   const PendingMerge& pending = shared.core.merge;
-  const bool idle = pending.task.lines == 0;
-  if constexpr (Core::kPollsPartials) {
-    if (idle) return;
-  } else {
-    const cooperative_groups::grid_group grid = cooperative_groups::this_grid();
-    auto arrival = grid.barrier_arrive();
-    if (idle) return;  // Blocks that poll without need delay the others' arrivals.
-    grid.barrier_wait(std::move(arrival));
-  }
+  const cooperative_groups::grid_group grid = cooperative_groups::this_grid();
+  auto arrival = grid.barrier_arrive();
+  // Blocks that poll without need delay the others' arrivals.
+  if (pending.tasks[0].lines + pending.tasks[1].lines == 0) return;
+  grid.barrier_wait(std::move(arrival));
   if constexpr (Core::kInvariant) {
-    MergerInKernel<Core>::run(problem, pending.task, pending.subtrees, shared.merge);
+#pragma unroll 1
+    for (int side = 0; side < kPartialsPerBlock; ++side)
+      MergerInKernel<Core>::run(problem, pending.tasks[side], pending.subtrees[side], shared.merge);
   } else {
-    Merger<Core>::run(problem, pending.task, shared.merge);
+    Merger<Core>::run(problem, pending.tasks[0], pending.tasks[1], shared.merge);
   }
 }
 
@@ -98,27 +103,19 @@ __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_
   const WorkerRange active = problem.active_workers<Core>();
   if (Core::kMayBeRagged && !active.has(problem.schedule.worker())) return await_primary<Core>(is_secondary);
   auto& shared = pinned_dynamic_shared<KernelShared<Core>>();
-  // Only the first warp reads the cuts after its share, and no result can be stored without that warp.
+  // Only the first two warps read the cuts after their share, and this is their own staging.
   Cut* const cuts = reinterpret_cast<Cut*>(shared.core.staging);
-  static_assert(kPlanCuts * sizeof(Cut) <= sizeof(shared.core.staging), "the cuts overrun it");
+  static_assert(kPlanCuts * sizeof(Cut) <= kPartialsPerBlock * sizeof(StagingAtom), "the cuts overrun it");
   const bool paired = problem.schedule.is_paired<Core>();
 
-  const EarlyPrefetch<Core> prefetch(problem);
   prepare_block<Core>(problem, shared.core);
-  if constexpr (Core::kGrouped) cudaGridDependencySynchronize();  // For the unions.
-  if (leaves_call_to_other_launch<Core>(problem, reinterpret_cast<float*>(cuts))) {
-    if (!Core::kMergesInKernel && threadIdx.x == 0) problem.partials.tasks[blockIdx.x] = {};
-    return;
-  }
   if (paired) cute::cluster_arrive_relaxed();
   const bool any_split = adopt_or_make_plan<Core>(problem, active, cuts, shared.plan);
-  if constexpr (Core::kMergesInKernel) shared.core.merge.any_split = any_split && !is_secondary;
   const Share share(cuts + problem.schedule.worker());
   __syncthreads();
-  prefetch.finish();
   if (paired) cute::cluster_wait();  // The other block's barriers now exist.
 
-  if (warp_index() == 0) record_merge_task<Core>(problem, shared.core, cuts, is_secondary);
+  record_merge_tasks<Core>(problem, shared.core, cuts, any_split, is_secondary);
   Core::run(problem, shared.core, share);
 
   if constexpr (Core::kMergesInKernel) {
@@ -135,8 +132,8 @@ __global__ void __launch_bounds__(Core::kThreads, 1) decode_kernel(const __grid_
 template <class Core>
 __global__ void __launch_bounds__(Core::kThreads, 1) merge_kernel(const __grid_constant__ Problem problem) {
   cudaGridDependencySynchronize();
-  Merger<Core>::run(problem, problem.partials.tasks[blockIdx.x],
-                    dynamic_shared<typename Merger<Core>::Scratch>());
+  const MergeTask* tasks = problem.partials.tasks + partial_buffer(blockIdx.x, false);
+  Merger<Core>::run(problem, tasks[0], tasks[1], dynamic_shared<typename Merger<Core>::Scratch>());
 }
 
 template <class Core>

@@ -39,8 +39,8 @@ bool make_cache_maps(CUtensorMap (&maps)[2], const DecodeShape& shape, const Row
   const bool fp8 = shape.element == ElementType::kE4m3, wide = tiling.is_wide();
   if (shape.is_sparse() || cache.slots == 0 || !(fp8 || cache.format == Format::k16Bit)) return false;
   const int slabs = ceil_div(key_bytes(shape), kSlabBytes);
-  const int bounds[] = {0, first_part_slabs(slabs, shape.dim_v / kSlabColumns, fp8, wide), slabs};
-  for (int part = 0; part < 1 + (wide || fp8); ++part) {
+  const int bounds[] = {0, wide ? wide_first_part(slabs, shape.dim_v / kSlabColumns, fp8) : slabs, slabs};
+  for (int part = 0; part < 1 + wide; ++part) {
     const int first_byte = bounds[part] * kSlabBytes, count = bounds[part + 1] - bounds[part];
     const int bytes = std::min(count * kSlabBytes, key_bytes(shape) - first_byte);
     if (count > 1 && bytes % kSlabBytes != 0) return false;
@@ -56,6 +56,7 @@ Queries queries_of(const DecodeParams& params) {
   return {.nope = params.q_nope,
           .rope = params.q_rope,
           .ragged = params.is_ragged(),
+          .tokens = params.tokens,
           .batch = params.batch,
           .q_len = params.q_len,
           .heads = params.heads,
@@ -64,7 +65,7 @@ Queries queries_of(const DecodeParams& params) {
           .nope_dim = params.nope_dim,
           .nope_slabs = ceil_div(params.nope_dim * element_bytes(params), kSlabBytes),
           .by_group_heads = Divisor(params.group_heads()),
-          .by_tokens = Divisor(params.is_ragged() ? 1 : params.tokens * params.q_len)};
+          .by_tokens = Divisor(params.tokens)};
 }
 
 Schedule schedule_of(const DecodeParams& params, const RowTiling& tiling) {
@@ -76,11 +77,6 @@ Schedule schedule_of(const DecodeParams& params, const RowTiling& tiling) {
                        .runs_both_cores = runs_both_cores(params),
                        .cuts = has_trimmed_units(params) ? nullptr : params.cuts,
                        .stamp = params.stamp};
-  if (params.is_sparse() && params.keys[0].lengths == nullptr && params.keys[1].lengths == nullptr) {
-    const auto tiles = [&](int cache) { return ceil_div(params.keys[cache].table_width, tiling.tile_keys); };
-    const int64_t cost = std::max(tiles(0) + tiles(1), 1) + schedule.geometry.unit_cost;
-    if (cost * params.batch * schedule.geometry.groups <= UINT32_MAX / kPlanCuts) schedule.equal_cost = cost;
-  }
   if (params.is_ragged()) {
     schedule.listed = params.lists.units + int64_t{params.lists.room} * tiling.is_wide();
     schedule.listed_count = params.lists.counts + tiling.is_wide();
@@ -100,66 +96,8 @@ Partials partials_of(const DecodeParams& params, const RowTiling& tiling) {
   Partials partials = {tiling.block_rows, static_cast<Fragment*>(params.scratch)};
   partials.headers = reinterpret_cast<PartialHeader*>(partials.values + lines * kSlabVectors);
   partials.tasks = reinterpret_cast<MergeTask*>(partials.headers + lines);
-  partials.subtrees = reinterpret_cast<Subtrees*>(partials.tasks + kMaxBlocks);
+  partials.subtrees = reinterpret_cast<Subtrees*>(partials.tasks + kMaxBlocks * kPartialsPerBlock);
   return partials;
-}
-
-void set_query_maps(Problem& problem, const DecodeShape& shape, const RowTiling& tiling) {
-  const Queries& queries = problem.queries;
-  problem.maps.queries[0] = make_query_map(shape, tiling, queries.nope, queries.nope_dim);
-  if (queries.nope_dim < shape.dim)
-    problem.maps.queries[1] = make_query_map(shape, tiling, queries.rope, shape.dim - queries.nope_dim);
-}
-
-// The prefetch goes by the plan, and takes neighbouring slots for one run of bytes.
-void set_prefetches(Problem& problem, const DecodeShape& shape) {
-  const int64_t column_bytes = int64_t{shape.batch} * shape.rows() * element_bytes(shape);
-  if (problem.schedule.cuts == nullptr || shape.kv_heads > 1 || problem.keys[0].cache.format == Format::kV4 ||
-      column_bytes * shape.dim > kMostPrefetchedQueryBytes)
-    return;
-  problem.loads.prefetches = true;
-  problem.loads.query_bytes[0] = column_bytes * problem.queries.nope_dim;
-  problem.loads.query_bytes[1] = column_bytes * (shape.dim - problem.queries.nope_dim);
-}
-
-RowTiling grouped_tiling() { return {kWideRows, kWideRows}; }
-
-// The scratch has the partial results, and then the groups' arrays.
-int64_t partial_bytes(const DecodeShape& shape) {
-  int64_t lines = group_queries(shape) > 1 ? partial_lines(shape, grouped_tiling()) : 0;
-  for (const RowTiling& tiling : tilings_for(shape)) lines = std::max(lines, partial_lines(shape, tiling));
-  return lines * (kSlabBytes + sizeof(PartialHeader)) + kMaxBlocks * (sizeof(MergeTask) + sizeof(Subtrees));
-}
-
-// For two lists of any widths that add up to the capacity.
-int64_t group_bytes(const DecodeShape& shape) {
-  const int queries = group_queries(shape);
-  if (queries == 1) return 0;
-  const int64_t entries = union_capacity(queries, shape.capacity) + kUnionPadding;
-  return kMaxBlocks * sizeof(int) +
-         ceil_div(shape.batch, queries) * (entries * (sizeof(int) + 1) + 2 * sizeof(int));
-}
-
-Groups groups_of(const DecodeParams& params) {
-  const int queries = group_queries(params);
-  if (queries == 1) return {};
-  const int64_t count = ceil_div(params.batch, queries);
-  int* next = static_cast<int*>(params.scratch) + partial_bytes(params) / sizeof(int);
-  const auto take = [&](int64_t words) { return std::exchange(next, next + words); };
-  Groups groups = {.tokens = params.batch,
-                   .key_cost = grouped_key_cost(params),
-                   .blocks = Geometry(grouped_tiling(), 1).workers,
-                   .unfinished = take(kMaxBlocks)};
-  for (int cache = 0; cache < 2; ++cache) {
-    const int topk = params.keys[cache].table_width, capacity = union_capacity(queries, topk);
-    groups.lists[cache] = {
-        .unions = {.keys = take(count * capacity),
-                   .members = reinterpret_cast<uint8_t*>(take(count * capacity / sizeof(int))),
-                   .counts = take(count)},
-        .capacity = capacity,
-        .by_topk = Divisor(std::max(topk, 1))};
-  }
-  return groups;
 }
 
 // `merged_as` is the tiling of the core whose merge follows.
@@ -173,14 +111,14 @@ Problem problem_of(const DecodeParams& params, const RowTiling& tiling, const Ro
                      .mask = params.mask,
                      .softmax = params.softmax,
                      .results = params.results,
-                     .partials = partials_of(params, merged_as),
-                     .groups = groups_of(params)};
+                     .partials = partials_of(params, merged_as)};
   if (!params.hopper) return problem;
-  set_query_maps(problem, params, tiling);
+  problem.maps.queries[0] = make_query_map(params, tiling, params.q_nope, params.nope_dim);
+  if (params.nope_dim < params.dim)
+    problem.maps.queries[1] = make_query_map(params, tiling, params.q_rope, params.dim - params.nope_dim);
   problem.loads.converts =
       params.element != ElementType::kE4m3 &&
       (params.keys[0].cache.format != Format::k16Bit || params.keys[1].cache.format != Format::k16Bit);
-  set_prefetches(problem, params);
   problem.loads.has_cache_maps = make_cache_maps(problem.maps.cache, params, tiling, problem.keys[0].cache);
   return problem;
 }
@@ -204,40 +142,18 @@ void launch_tiling(const DecodeParams& params, const RowTiling& tiling, const Ro
   launches[kind](problem, params.element, stream, launch_secondary);
 }
 
-void launch_groups(const DecodeParams& params, Stream stream) {
-  const int queries = group_queries(params);
-  stream.explain("decode: groups of %d queries, if they have enough keys in common", queries);
-  Problem problem = problem_of(params, grouped_tiling(), grouped_tiling());
-  problem.queries.q_len = queries;
-  problem.queries.batch = ceil_div(params.batch, queries);
-  DecodeShape in_one_run = params;
-  std::swap(in_one_run.batch, in_one_run.q_len);
-  set_query_maps(problem, in_one_run, grouped_tiling());
-  for (int cache = 0; cache < 2; ++cache) {
-    const Keys& keys = problem.keys[cache];
-    if (keys.table_width == 0) continue;
-    launch_unions({.tokens = params.batch,
-                   .queries = queries,
-                   .topk = keys.table_width,
-                   .indices = keys.table,
-                   .key_limit = keys.cache.slots,
-                   .lengths = keys.lengths,
-                   .tokens_per_length = params.tokens,
-                   .least_saving = kLeastUnionSaving,
-                   .unions = problem.groups.lists[cache].unions},
-                  stream);
-  }
-  launch_cores<CoreKind::kWide, Kind::kGrouped>(problem, params.element, stream, {});
-}
-
 }  // namespace
 
-int64_t scratch_bytes(const DecodeShape& shape) { return partial_bytes(shape) + group_bytes(shape); }
+int64_t scratch_bytes(const DecodeShape& shape) {
+  int64_t lines = 0;
+  for (const RowTiling& tiling : tilings_for(shape)) lines = std::max(lines, partial_lines(shape, tiling));
+  return lines * (kSlabBytes + sizeof(PartialHeader)) +
+         kMaxBlocks * kPartialsPerBlock * (sizeof(MergeTask) + sizeof(Subtrees));
+}
 
 void launch_decode(const DecodeParams& params, Stream stream) {
   if (params.results.max_logits != nullptr)
     stream.fill_bytes(params.results.max_logits, 0xff, sizeof(float) * params.batch * params.heads);
-  if (group_queries(params) > 1) launch_groups(params, stream);
   const std::vector<RowTiling> tilings = tilings_for(params);
   if (runs_both_cores(params)) {
     const RowTiling &narrow = tilings[0], &wide = tilings[1];

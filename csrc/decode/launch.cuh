@@ -14,14 +14,13 @@ void launch_core(const Problem& problem, Stream stream, const SecondaryLaunch& l
   if (kMayBeSecondary<Core> && problem.schedule.runs_both_cores)
     return launch<KernelShared<Core>>(decode_kernel<Core>, grid, with_pdl(), problem);
   launch<KernelShared<Core>>(decode_kernel<Core>, grid,
-                             Core::kMergesInKernel ? cooperative()
-                             : Core::kGrouped      ? with_pdl()
-                                                   : in_clusters_of(geometry.cluster_blocks),
+                             Core::kMergesInKernel ? cooperative() : in_clusters_of(geometry.cluster_blocks),
                              problem);
   if (launch_secondary) launch_secondary();
   if constexpr (!Core::kMergesInKernel && Core::kInvariant) {
     launch<typename SmallTreeMerger<Core>::Scratch>(
-        tree_merge_kernel<Core>, {grid.blocks * kTreeParts, kTreeThreads, stream}, with_pdl(), problem);
+        tree_merge_kernel<Core>, {grid.blocks * kPartialsPerBlock * kTreeParts, kTreeThreads, stream},
+        with_pdl(), problem);
   } else if constexpr (!Core::kMergesInKernel) {
     launch<typename Merger<Core>::Scratch>(merge_kernel<Core>, grid, with_pdl(), problem);
   }
@@ -48,7 +47,7 @@ void launch_cores(const Problem& problem, ElementType element, Stream stream,
     if (element == ElementType::kBf16)
       return launch_shape<kCore, RowShape<Bf16, kDim, kDimV, kKind, kHopper>>(problem, stream,
                                                                               launch_secondary);
-    if constexpr (kHopper && !RowShape<Bf16, kDim, kDimV, kKind, kHopper>::kSparse) {
+    if constexpr (kCore == CoreKind::kWide && kKind != Kind::kSparse && kKind != Kind::kSparseInvariant) {
       if (element == ElementType::kE4m3)
         return launch_shape<kCore, RowShape<Fp16, kDim, kDimV, kKind, true, true>>(problem, stream,
                                                                                    launch_secondary);

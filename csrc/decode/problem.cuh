@@ -12,17 +12,16 @@ namespace jax_mla::decode {
 
 // Each kind of call has kernels of its own, because code that a plain call merely jumps over costs it 3% in
 // misses of the instruction cache. A plain call is dense, with at most a short causal mask. A general one may
-// have any mask and ragged queries, and so may a dense batch-invariant one. A grouped one is sparse, and only
-// the wide core takes it.
-enum class Kind { kPlain, kGeneral, kSparse, kInvariant, kSparseInvariant, kGrouped };
+// have any mask and ragged queries, and so may a dense batch-invariant one.
+enum class Kind { kPlain, kGeneral, kSparse, kInvariant, kSparseInvariant };
 
 // kSm80 is the narrow core without Hopper's features, for every other GPU. It runs plain calls as general
 // ones.
 enum class CoreKind { kNarrow, kWide, kSm80 };
 
 struct QueryRow {
-  int token, head;  // The token counts among all queries.
-  int index;        // Into out, seen as a matrix.
+  int token, head;
+  int index;  // Into out, seen as a matrix.
 };
 
 // Where the queries are, and how their rows are numbered.
@@ -30,10 +29,9 @@ struct Queries {
   const void* nope;
   const void* rope;
   bool ragged;
-  int batch, q_len, heads, kv_heads, dim;  // As in DecodeShape, except that a group counts as a request.
+  int tokens, batch, q_len, heads, kv_heads, dim;  // As in DecodeShape.
   int nope_dim, nope_slabs;
-  Divisor by_group_heads;
-  Divisor by_tokens;  // By the tokens of one of the caller's requests, or if ragged, by 1.
+  Divisor by_group_heads, by_tokens;
 
   __device__ int rows_of(const RowBlock& block) const { return block.q_len * by_group_heads.value; }
   __device__ bool has_row(const RowBlock& block, int row) const {
@@ -48,7 +46,7 @@ struct Queries {
   __device__ QueryRow row(const RowBlock& block, int row) const {
     const auto [token, in_group] = by_group_heads.divide(block.first_row + row);
     const int head = block.kv_head * by_group_heads.value + in_group;
-    return {block.first_token + token, head, (block.first_token + token) * heads + head};
+    return {token, head, (block.first_token + token) * heads + head};
   }
 };
 
@@ -79,26 +77,11 @@ struct Keys {
   }
 
   // One beyond a list of slots takes them all.
-  __device__ Length list_length(const Queries& queries, int token) const {
+  __device__ Length list_length(const Queries& queries, int request) const {
     const int given =
-        lengths == nullptr ? capacity : __ldg(lengths + queries.by_tokens.divide(token).quotient);
+        lengths == nullptr ? capacity : __ldg(lengths + queries.by_tokens.divide(request).quotient);
     return {min(max(given, 0), capacity), given < 0};
   }
-};
-
-struct GroupLists {
-  Unions unions;
-  int capacity;
-  Divisor by_topk{1};
-};
-
-// See schedule/groups.cuh.
-struct Groups {
-  GroupLists lists[2];  // For each cache.
-  int tokens;           // Of all groups. The last may be short.
-  float key_cost;
-  int blocks;       // Of the grouped launch.
-  int* unfinished;  // For each of those, whether the ordinary launch must run. Null without groups.
 };
 
 // How keys get into the ring.
@@ -106,8 +89,6 @@ struct Loads {
   int key_bytes;
   bool converts;  // Whether any keys go through a KeyConverter.
   bool has_cache_maps;
-  bool prefetches;     // See load/prefetch.cuh.
-  int query_bytes[2];  // If so: those of the nope and of the rope part.
   CachePolicy cache_policy;
 };
 
@@ -130,7 +111,6 @@ struct Schedule {
   Divisor by_batch, by_row_groups;
   bool trimmed;  // Whether units are other than a plan assumes.
   bool runs_both_cores;
-  int equal_cost;   // Of every unit, if the call is small and the shapes tell. Otherwise 0.
   const Cut* cuts;  // Null without a usable plan.
   const PlanStamp* stamp;
   // Null unless ragged.
@@ -157,7 +137,6 @@ struct Problem {
   SoftmaxParams softmax;
   Results results;
   Partials partials;
-  Groups groups;
   TensorMaps maps;
 
   __device__ int units() const {
@@ -174,14 +153,10 @@ struct Problem {
     return Core::kMaxClusterBlocks == 2 ? WorkerRange{pairs, all - pairs} : WorkerRange{0, 2 * pairs};
   }
 
-  template <class Core>
+  template <bool kMayBeRagged>
   __device__ RowBlock row_block(int unit) const {
     const Geometry& geometry = schedule.geometry;
-    if constexpr (Core::kGrouped) {
-      const int first_token = unit * queries.q_len;
-      return {unit, 0, 0, first_token, min(queries.q_len, groups.tokens - first_token)};
-    }
-    if (Core::kMayBeRagged && schedule.listed != nullptr) {
+    if (kMayBeRagged && schedule.listed != nullptr) {
       RowBlock block = schedule.listed[unit].block;
       block.first_row += schedule.rank() * geometry.block_rows;
       return block;

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jax_mla._core.checks import INT32_MAX
+from jax_mla._core.checks import E4M3, INT32_MAX
 from jax_mla._core.masks import NO_MASK
 from jax_mla._core.merge import merge_decoded
 from jax_mla._core.operands import Results
@@ -45,7 +45,7 @@ def attend_with_prefix(
     )
     unmasked_settings = dataclasses.replace(settings, rule=NO_MASK)
     # Only the narrow core can run beside the wide one, which takes the prefix.
-    is_narrow = rows_per_key <= LISTED_NARROW_ROWS
+    is_narrow = rows_per_key <= LISTED_NARROW_ROWS and own.q.dtype != E4M3
     fits_twice = 2 * rows * q_len * heads <= INT32_MAX
     if in_one_call and is_narrow and fits_twice and own.mode is Mode.DENSE and own.tree is None:
         both = decode(_prefix_then_requests(shared, own, visibility.masks.end), unmasked_settings)

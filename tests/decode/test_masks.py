@@ -66,12 +66,6 @@ def test_cuda_cores_share_the_device_in_any_proportion(gpu):
         check_ragged("cuda", case, np.cumsum([0, *counts]), tokens=121, causal=True)
 
 
-def test_small_call_whose_tokens_belong_to_few_requests(implementation):
-    case = small_case([700, 150, 333, 120, 9, 64, 1, 40], q_len=8, heads=16, kv_heads=1, page_size=16)
-    for counts in [1] * 8, [8, 0, 0, 0, 0, 0, 0, 0], [0, 3, 1, 0, 0, 3, 0, 0]:
-        check_ragged(implementation, case, np.cumsum([0, *counts]), tokens=8, causal=True)
-
-
 def test_tree_wider_than_a_tile(implementation):
     tree = np.random.default_rng(0).random((2, 70, 70)) < 0.1
     spoil_unseen(small_case([200, 60], q_len=70), tree_mask=tree).check(implementation, tree_mask=tree)

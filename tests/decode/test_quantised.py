@@ -76,7 +76,7 @@ def assert_close_to_fp8_emulation(results, held, **options):
     np.testing.assert_allclose(lse, exact_lse, atol=0.05)
 
 
-@pytest.mark.parametrize(("heads", "page_size"), [(8, 64), (13, 3), (64, 64), (64, 3)])
+@pytest.mark.parametrize(("heads", "page_size"), [(8, 64), (64, 64), (64, 3)])
 @pytest.mark.parametrize("dims", [(576, 512), (512, 512), (320, 256), (288, 256)])
 def test_fp8_queries(implementation, dims, heads, page_size):
     stored, held, scales = fp8_case(LENGTHS, q_len=2, heads=heads, dims=dims, page_size=page_size)

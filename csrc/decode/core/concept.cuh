@@ -15,8 +15,7 @@ template <class Element_, int kDim_, int kDimV, Kind kKind, bool kHopper_, bool 
 struct RowShape {
   using Element = Element_;  // Of the weights and values.
   using Result = std::conditional_t<kFp8_, Bf16, Element>;
-  static constexpr bool kGrouped = kKind == Kind::kGrouped;
-  static constexpr bool kSparse = kGrouped || kKind == Kind::kSparse || kKind == Kind::kSparseInvariant;
+  static constexpr bool kSparse = kKind == Kind::kSparse || kKind == Kind::kSparseInvariant;
   static constexpr bool kInvariant = kKind == Kind::kInvariant || kKind == Kind::kSparseInvariant;
   // Whether a unit leaves out the keys that its rows do not see, under any mask.
   static constexpr bool kTrimsUnits = kKind == Kind::kGeneral || kKind == Kind::kInvariant;
@@ -59,9 +58,8 @@ concept DecodeCore = RingLayout<Core> && requires(const Problem& problem, typena
   { Core::kThreads } -> Count;
   { Core::kMaxClusterBlocks } -> Count;
   { Core::kUsesWgmma } -> Flag;  // It then reads the ring through the async proxy.
-  // From the `merge` that Shared then has. Otherwise a second kernel merges.
+  // Behind a grid barrier, from the `merge` that Shared then has. Otherwise a second kernel merges.
   { Core::kMergesInKernel } -> Flag;
-  { Core::kPollsPartials } -> Flag;  // As handover.cuh describes, instead of ending with a grid barrier.
 
   { shared.ring } -> std::same_as<typename Core::Ring&>;
   shared.stages;   // First, since the planner and the merge overlay them.

@@ -7,12 +7,15 @@
 namespace jax_mla::decode {
 
 // Completes a row whose keys are all accounted for. Returns the factor that its sink puts on the output.
-__device__ inline float finish_row(const Problem& problem, const QueryRow& row, float log2_sum_exp,
-                                   bool write_lse) {
+template <class Core>
+__device__ inline float finish_row(const Problem& problem, int request, const QueryRow& row,
+                                   float log2_sum_exp, bool write_lse) {
   if (write_lse) {
-    const Queries& queries = problem.queries;
-    const auto [request, token] = queries.by_tokens.divide(row.token);
-    problem.results.lse[(request * queries.heads + row.head) * queries.by_tokens.value + token] =
+    const auto [caller_request, token] = problem.queries.by_tokens.divide(request);
+    const int heads_first =
+        (caller_request * problem.queries.heads + row.head) * problem.queries.q_len * problem.queries.tokens +
+        token + row.token;
+    problem.results.lse[Core::kMayBeRagged && problem.queries.ragged ? row.index : heads_first] =
         log2_sum_exp == -INFINITY ? INFINITY : log2_sum_exp * kLn2;
   }
   return problem.softmax.sink == nullptr ? 1.f
@@ -55,7 +58,6 @@ __device__ inline void store_piece(const Problem& problem, const Piece& piece, i
                                    int first_slab, StagingAtom& staging) {
   const RowBlock& block = piece.block;
   if (!warp_uniform(problem.queries.has_row(block, first_row))) return;
-  if constexpr (Shape::kGrouped) repeat_call_unless_finite(problem, output);
   const float value_scale = Shape::kFp8 ? problem.keys[0].cache.single_scale() : 1.f;
   float log2_sum_exps[2] = {totals[0].log2_sum_exp(), totals[1].log2_sum_exp()};
   float factors[2] = {value_scale * totals[0].normaliser(), value_scale * totals[1].normaliser()};
@@ -94,8 +96,8 @@ __device__ inline void store_piece(const Problem& problem, const Piece& piece, i
     const int row = first_row + 8 * half + lane_row();
     const QueryRow query = problem.queries.row(block, row);
     rows[half] = problem.queries.has_row(block, row) ? query.index : -1;
-    factors[half] *= finish_row(problem, query, log2_sum_exps[half],
-                                rows[half] >= 0 && first_slab == 0 && lane_index() % 4 == 0);
+    factors[half] *= finish_row<Shape>(problem, block.request, query, log2_sum_exps[half],
+                                       rows[half] >= 0 && first_slab == 0 && lane_index() % 4 == 0);
   }
   uint4* const lines = static_cast<uint4*>(problem.results.out) + first_slab * kSlabVectors;
   store_rows<typename Shape::Result>(

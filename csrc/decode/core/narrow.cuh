@@ -8,7 +8,6 @@
 #include "common/registers.cuh"
 #include "decode/barriers.cuh"
 #include "decode/core/epilogue.cuh"
-#include "decode/core/narrow_operands.cuh"
 #include "decode/load/loader.cuh"
 
 namespace jax_mla::decode {
@@ -21,12 +20,9 @@ struct NarrowLayout {
   // Some other GPUs give a block only 99 KB.
   static constexpr int kStages = Shape::kHopper ? (kStageSlabs > 5 ? 3 : 5) : (kStageSlabs > 5 ? 4 : 6);
   static constexpr int kQueryStages = 32 / kTileKeys;
-  static constexpr int kParts = 1 + Shape::kFp8;
+  static constexpr int kParts = 1;
   static constexpr int kKeyWarps = kTileKeys / kAtomRows;
-  static constexpr __device__ int part_begin(int part) {
-    return part == 1 ? first_part_slabs(Shape::kKeySlabs, Shape::kValueSlabs, Shape::kFp8, false)
-                     : part / 2 * Shape::kKeySlabs;
-  }
+  static constexpr __device__ int part_begin(int part) { return part * Shape::kKeySlabs; }
 };
 
 // A row tile is 16 rows.
@@ -36,13 +32,11 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
   using Layout = NarrowLayout<Shape>;
   using Ring = Pipeline<Layout>;
   using Layout::kQueryStages, Layout::kStages, Layout::kTileKeys;
-  using Shape::kFp8, Shape::kHopper, Shape::kKeySlabs, Shape::kValueSlabs;
+  using Shape::kHopper, Shape::kKeySlabs, Shape::kValueSlabs;
 
   static constexpr int kRows = 16 * kRowTiles;
   static constexpr int kMaxClusterBlocks = 1;
   static constexpr bool kUsesWgmma = false, kMergesInKernel = true;
-  // That takes a spare warp, and buffers that are written only once.
-  static constexpr bool kPollsPartials = kHopper && !Shape::kInvariant;
   static constexpr int kRoleWarps = 4;
   static constexpr int kWeightWarps =
       kHopper ? kRowTiles : 1;  // They follow the loaders, where there is room.
@@ -65,7 +59,7 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
     float4 score_parts[2][kRowTiles][kRoleWarps][kKeyGroups][kWarpThreads];
     StagingAtom staging[kRoleWarps];
     Handoff handoffs[kStages][kRowTiles];
-    std::conditional_t<kHopper && !kFp8, RawRows<Layout::kKeyWarps, 3>, char> raw;
+    std::conditional_t<kHopper, RawRows<Layout::kKeyWarps, 3>, char> raw;
     Ring ring;
     PendingMerge merge;
 
@@ -84,7 +78,6 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
     const int warp = warp_index();
     if (warp < kRoleWarps) {
       const RegisterAllowance<kThreads, kMoves ? 184 : kEven, kRegistersBarrier> registers;
-      if (kPollsPartials && shared.merge.any_split) sync_threads(kMarkedBarrier, kMarkedThreads);
       if (share.has_work()) accumulate_values(problem, shared, warp);
     } else if (warp < 2 * kRoleWarps) {
       const RegisterAllowance<kThreads, kMoves ? 136 : kEven, kRegistersBarrier> registers;
@@ -95,10 +88,6 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
         run_loader<NarrowCore>(problem, shared, share, warp - 2 * kRoleWarps);
       } else if (spare < kWeightWarps && share.has_work()) {
         compute_weights(problem, shared, kWeightWarps == 1 ? 0 : spare);
-      } else if (kPollsPartials && spare == kWeightWarps && shared.merge.any_split) {
-        mark_unwritten<NarrowCore>(problem, share);
-        signal_threads(kMarkedBarrier, kMarkedThreads);
-        sync_warp_with_grid(share.has_work());
       }
     }
   }
@@ -107,11 +96,8 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
   static constexpr bool kFindsLargest = Shape::kSparse && !Shape::kInvariant;
   static_assert(kFirstWeightsBarrier + kStages <= kRegistersBarrier, "too few named barriers");
   static constexpr int kHandoffThreads = (kWeightWarps + kRoleWarps) * kWarpThreads;
-  static constexpr int kMarkedThreads = (kRoleWarps + 1) * kWarpThreads;
 
-  using Operands = NarrowOperands<kFp8>;
-  static constexpr int kWidths = Operands::kWidths;
-  using QueryRegisters = Fragment[kRowTiles][kKeySlabs][kWidths];
+  using QueryRegisters = Fragment[kRowTiles][kKeySlabs];
   using Scores = float[kTileKeys / 2];
   using Output = float[kOwnSlabs * kSlabColumns / 2];
 
@@ -142,7 +128,7 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
       for (int tiles = warp_uniform(ring.piece(index).tiles); tiles > 0;
            --tiles, copy ^= 1, cursor.advance()) {
         const SharedAddress keys = shared.stage(cursor.stage) + own_offset;
-        ring.await_full(cursor);
+        ring.full[cursor.stage][0].wait(cursor.phase);
         Scores sums[kRowTiles] = {};
         with_row_tiles(has_all, [&]<int kLive>() { multiply_keys<kLive>(sums, queries, keys); });
 #pragma unroll
@@ -164,15 +150,11 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
     for (int slab = 0; slab < kKeySlabs; ++slab) {
 #pragma unroll
       for (int step = 0; step < kKeySteps; ++step) {
-        const Fragment loaded = load_matrices(keys + 2 * step * Ring::kGroupBytes + slab * kAtomBytes);
+        const Fragment key = load_matrices(keys + 2 * step * Ring::kGroupBytes + slab * kAtomBytes);
 #pragma unroll
-        for (int i = 0; i < kWidths; ++i) {
-          const Fragment key = Operands::keys(loaded, i);
-#pragma unroll
-          for (int row_tile = 0; row_tile < kLive; ++row_tile) {
-            warp_mma<Element>(sums[row_tile] + 8 * step, queries[row_tile][slab][i], key.word);
-            warp_mma<Element>(sums[row_tile] + 8 * step + 4, queries[row_tile][slab][i], key.word + 2);
-          }
+        for (int row_tile = 0; row_tile < kLive; ++row_tile) {
+          warp_mma<Element>(sums[row_tile] + 8 * step, queries[row_tile][slab], key.word);
+          warp_mma<Element>(sums[row_tile] + 8 * step + 4, queries[row_tile][slab], key.word + 2);
         }
       }
     }
@@ -182,16 +164,14 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
                                       int warp) {
 #pragma unroll
     for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
-      if (16 * row_tile % kStageRows == 0) shared.ring.await_full(cursor);
+      if (16 * row_tile % kStageRows == 0) shared.ring.full[cursor.stage][0].wait(cursor.phase);
 #pragma unroll
       for (int slab = 0; slab < kKeySlabs; ++slab) {
-        const Fragment loaded = load_matrices(shared.query_slab(cursor.stage, slab) +
-                                              fragment_offset(16 * row_tile % kStageRows, warp));
-#pragma unroll
-        for (int i = 0; i < kWidths; ++i) queries[row_tile][slab][i] = Operands::queries(loaded, i);
+        queries[row_tile][slab] = load_matrices(shared.query_slab(cursor.stage, slab) +
+                                                fragment_offset(16 * row_tile % kStageRows, warp));
       }
       if (16 * (row_tile + 1) % kStageRows == 0) {
-        shared.ring.release_as_warp(cursor.stage);
+        shared.ring.empty[cursor.stage][0].arrive_as_warp();
         cursor.advance();
       }
     }
@@ -268,9 +248,7 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
   }
 
   static __device__ void accumulate_values(const Problem& problem, Shared& shared, int warp) {
-    const int first_slab = warp * kOwnSlabs, first_byte = first_slab * kSlabBytes / kWidths;
-    const int own_offset = first_byte / kSlabBytes * kAtomBytes +
-                           fragment_offset(0, first_byte % kSlabBytes / 32, Ring::kGroupBytes);
+    const int first_slab = warp * kOwnSlabs;
     typename Ring::Cursor cursor;
     for (int index = 0;; ++index) {
       for (int i = 0; i < kQueryStages; ++i) cursor.advance();
@@ -282,7 +260,7 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
         for (int key = first_key; key < end_key; key += kTileKeys, cursor.advance()) {
           sync_threads(kFirstWeightsBarrier + cursor.stage, kHandoffThreads);
           const auto& handoffs = shared.handoffs[cursor.stage];
-          const SharedAddress values = shared.stage(cursor.stage) + own_offset;
+          const SharedAddress values = shared.stage(cursor.stage) + first_slab * kAtomBytes;
           with_row_tiles(
               has_all, [&]<int kLive>() { add_values<kLive>(outputs, handoffs, values, key == first_key); });
           if (key + kTileKeys == end_key) [[unlikely]] {
@@ -290,11 +268,10 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
             for (int i = 0; i < 2 * kRowTiles; ++i)
               totals[i / 2][i % 2] = handoffs[i / 2].totals[lane_row()][i % 2];
           }
-          shared.ring.release_as_warp(cursor.stage);
+          shared.ring.empty[cursor.stage][0].arrive_as_warp();
         }
 #pragma unroll
         for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
-          Operands::order_columns(outputs[row_tile]);
           store_piece<Shape, 1>(problem, piece, segment, outputs[row_tile], totals[row_tile], 16 * row_tile,
                                 first_slab, shared.staging[warp]);
         }
@@ -306,11 +283,12 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
   template <int kLive>
   static __device__ void add_values(Output (&outputs)[kRowTiles], const Handoff (&handoffs)[kRowTiles],
                                     SharedAddress values, bool first) {
-    constexpr int kParts = 4 * kOwnSlabs / kWidths, kLoads = kKeySteps * kParts, kAhead = 2;
+    constexpr int kParts = 4 * kOwnSlabs, kLoads = kKeySteps * kParts, kAhead = 2;
     const auto load = [&](int index) {
       const int step = index / kParts, part = index % kParts;
-      return load_matrices_transposed((values ^ part % 4 * 2 * kVectorBytes) + part / 4 * kAtomBytes +
-                                      2 * step * Ring::kGroupBytes);
+      return load_matrices_transposed(
+          values + part / 4 * kAtomBytes + 2 * step * Ring::kGroupBytes +
+          (fragment_offset(0, 0, Ring::kGroupBytes) ^ part % 4 * 2 * kVectorBytes));
     };
     float2 factors[kRowTiles];
     Fragment weights[kRowTiles], loaded[kLoads];
@@ -332,16 +310,12 @@ struct NarrowCore : Shape, NarrowLayout<Shape> {
     for (int index = 0; index < kLoads; ++index) {
       if (index + kAhead < kLoads) loaded[index + kAhead] = load(index + kAhead);
 #pragma unroll
-      for (int i = 0; i < kWidths; ++i) {
-        const Fragment value = Operands::values(loaded[index], i);
-#pragma unroll
-        for (int row_tile = 0; row_tile < kLive; ++row_tile) {
-          if (index > 0 && index % kParts == 0 && i == 0)
-            weights[row_tile] = handoffs[row_tile].weights[index / kParts][lane_index()];
-          float* const sums = outputs[row_tile] + (index % kParts * kWidths + i) * 8;
-          warp_mma<Element>(sums, weights[row_tile], value.word);
-          warp_mma<Element>(sums + 4, weights[row_tile], value.word + 2);
-        }
+      for (int row_tile = 0; row_tile < kLive; ++row_tile) {
+        if (index > 0 && index % kParts == 0)
+          weights[row_tile] = handoffs[row_tile].weights[index / kParts][lane_index()];
+        warp_mma<Element>(outputs[row_tile] + index % kParts * 8, weights[row_tile], loaded[index].word);
+        warp_mma<Element>(outputs[row_tile] + index % kParts * 8 + 4, weights[row_tile],
+                          loaded[index].word + 2);
       }
     }
   }

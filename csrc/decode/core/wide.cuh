@@ -26,7 +26,7 @@ struct WideLayout {
   static constexpr int kParts = 2;
   static constexpr __device__ int part_begin(int part) {
     return part == 0   ? 0
-           : part == 1 ? first_part_slabs(Shape::kKeySlabs, Shape::kValueSlabs, Shape::kFp8, true)
+           : part == 1 ? wide_first_part(Shape::kKeySlabs, Shape::kValueSlabs, Shape::kFp8)
                        : Shape::kKeySlabs;
   }
 };
@@ -40,11 +40,11 @@ struct WideCore : Shape, WideLayout<Shape> {
   using Shape::kFp8, Shape::kKeySlabs, Shape::kValueSlabs;
 
   static constexpr int kRows = kWideRows, kStageRows = kRows;
-  static constexpr int kMaxClusterBlocks = Shape::kGrouped ? 1 : 2;
+  static constexpr int kMaxClusterBlocks = 2;
   static constexpr bool kUsesWgmma = true;
   // A grid barrier is quicker than a second launch, but it needs a cooperative launch, and Nsight Compute
   // cannot profile one that has clusters.
-  static constexpr bool kMergesInKernel = false, kPollsPartials = false;
+  static constexpr bool kMergesInKernel = false;
   static constexpr int kThreads = 4 * kWarpgroupThreads;
   static constexpr int kValueWarps = 8;
   static constexpr int kKeySteps = kTileKeys / 16;
@@ -61,11 +61,8 @@ struct WideCore : Shape, WideLayout<Shape> {
     uint8_t resident_queries[kKeySlabs - kRegisterSlabs][kRows * kSlabBytes];
     std::conditional_t<kFp8, TransposeScratch[kValueWarps], RawRows<Layout::kKeyWarps, 2>> raw;
     StagingAtom staging[kValueWarps];
-    union {
-      // Until a tile's softmax: for each query of a group and each lane of a row, which of its scores count.
-      uint16_t picked[kMaxUnionQueries][4];
-      float2 rescale[kRows / 2];  // After it. This and the totals are indexed by a thread's pair of rows.
-    } per_stage[kStages];
+    // Indexed by a thread's pair of rows.
+    float2 rescale[kStages][kRows / 2];
     RowTotal totals[kTotalCopies][kRows / 2][2];
     Ring ring;
     Barrier weights_ready[kStages];
@@ -121,16 +118,11 @@ struct WideCore : Shape, WideLayout<Shape> {
   static __device__ void compute_weights(const Problem& problem, Shared& shared, int warp) {
     const int lane = lane_index();
     const int row_pair = 8 * warp + lane_row();
-    const auto query_of = [&](int half) {
-      const int row = 16 * warp + 8 * half + lane_row();
-      return min(problem.queries.by_group_heads.divide(row).quotient, kMaxUnionQueries - 1);
-    };
-    const int own_queries = query_of(0) | query_of(1) << 8;  // Within a group.
     Ring& ring = shared.ring;
     typename Ring::Cursor cursor;
     for (int index = 0, results = 0;; ++index) {
       // Only the first part has data, but no part may be released before every loader has passed it.
-      ring.await_full(cursor);
+      for (const Barrier& barrier : ring.full[cursor.stage]) barrier.wait(cursor.phase);
       QueryRegisters queries;
       take_queries(queries, problem, shared, cursor.stage, warp);
       int previous_stage = cursor.stage;
@@ -157,7 +149,7 @@ struct WideCore : Shape, WideLayout<Shape> {
             ring.full[cursor.stage][0].wait(cursor.phase);
           }
 
-          const uint64_t present = Shape::kSparse && !Shape::kGrouped ? ring.present[cursor.stage] : 0;
+          const uint64_t present = Shape::kSparse ? ring.present[cursor.stage] : 0;
           Scores scores;
           const auto keys = summed_over_columns(shared.stage(cursor.stage), Ring::kGroupBytes);
           const auto resident = summed_over_columns(shared_address(shared.resident_queries));
@@ -192,17 +184,9 @@ struct WideCore : Shape, WideLayout<Shape> {
           TileMask mask;
           if (!Shape::kSparse && needs_mask) [[unlikely]]
             mask.find<WideCore>(problem, piece, 16 * warp, key);
-          uint32_t picked[2];
-          if constexpr (Shape::kGrouped) {
-            for (int half = 0; half < 2; ++half)
-              picked[half] = shared.per_stage[cursor.stage].picked[own_queries >> 8 * half & 0xff][lane % 4];
-          }
           wgmma_wait(scores);
 
-          if constexpr (Shape::kGrouped) {
-            for (int half = 0; half < 2; ++half) mask_row(scores, half, picked[half]);
-          }
-          if (!Shape::kGrouped && needs_mask) [[unlikely]] {
+          if (needs_mask) [[unlikely]] {
             Shape::kSparse ? mask_absent(scores, ring.present[cursor.stage]) : mask.apply(scores);
           }
           if constexpr (Shape::kSparse) largest.update(problem, scores);
@@ -211,11 +195,8 @@ struct WideCore : Shape, WideLayout<Shape> {
           // Asked now, so that the answer arrives during the softmax.
           landed = ring.full[cursor.stage][0].has_completed(cursor.phase);
           Weights weights;
-          const float2 rescale =
+          shared.rescale[previous_stage][row_pair] =
               softmax.attempt_or_update<Element>(scores, weights, scale_log2, key == first_key);
-          // These overwrite what a slower warp may still be reading.
-          sync_threads(kScoresBarrier, kWarpgroupThreads);
-          shared.per_stage[previous_stage].rescale[row_pair] = rescale;
           store_weights(weights, shared.stage(previous_stage), warp);
           owes_signal = lane == 0;
         }
@@ -257,6 +238,8 @@ struct WideCore : Shape, WideLayout<Shape> {
 
   // Each group of 8 keys gets its weights, for all 64 rows, in its own last atom, without a swizzle.
   static __device__ void store_weights(const Weights& weights, SharedAddress stage, int warp) {
+    // They overwrite keys that a slower warp may still be multiplying.
+    sync_threads(kScoresBarrier, kWarpgroupThreads);
     const int lane = lane_index();
     const SharedAddress row = stage + kWeightSlab * kAtomBytes + lane / 16 * Ring::kGroupBytes +
                               (16 * warp + lane % 16) * kVectorBytes;

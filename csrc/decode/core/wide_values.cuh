@@ -38,7 +38,7 @@ __device__ inline void accumulate_values(const Problem& problem, typename Core::
       RowTotal totals[2];
       for (int key = first_key; key < end_key; key += Core::kTileKeys, cursor.advance()) {
         shared.weights_ready[cursor.stage].wait(cursor.phase);
-        const float2 rescale = shared.per_stage[cursor.stage].rescale[row_pair];
+        const float2 rescale = shared.rescale[cursor.stage][row_pair];
         fence_async_proxy();  // For the weights, and for gathered rows.
         if (key > first_key) rescale_rows(output, rescale);
         const auto weights = weights_in<Core>(shared.stage(cursor.stage));
@@ -123,14 +123,14 @@ struct Fp8Values {
                                             (own_offset ^ 2 * i * kVectorBytes));
       }
     };
-    const float2 some_factors = shared.per_stage[stage].rescale[lane];
+    const float2 some_factors = shared.rescale[stage][lane];
     load(0);
     fence_async_proxy();  // For the weights.
     if (!first && __any_sync(kAllLanes, some_factors.x != 1.f || some_factors.y != 1.f)) [[unlikely]] {
 #pragma unroll
       for (int i = 0; i < Core::kRows / 2; ++i) {
         const int row = column_of(i) + lane_column();
-        const float2& factors = shared.per_stage[stage].rescale[row / 16 * 8 + row % 8];
+        const float2& factors = shared.rescale[stage][row / 16 * 8 + row % 8];
 #pragma unroll
         for (auto& tile : output) tile[i] *= column_of(i) / 8 % 2 ? factors.y : factors.x;
       }

@@ -7,11 +7,10 @@
 
 namespace jax_mla::decode {
 
-// Overlaps the read of the table with the description of the first piece. Trimmed units and groups start
-// elsewhere.
+// Overlaps the read of the table with the description of the first piece. Trimmed units start elsewhere.
 template <class Core>
 __device__ inline void prefetch_first_entries(const Problem& problem, Cut begin) {
-  if (Core::kGrouped || (Core::kTrimsUnits && problem.schedule.trimmed)) return;
+  if (Core::kTrimsUnits && problem.schedule.trimmed) return;
   const Keys& keys = problem.keys[0];
   const int key = begin.tile * Core::kTileKeys + 2 * lane_index();
   const int column = Core::kSparse ? key : keys.cache.by_page_size.divide(key).quotient;

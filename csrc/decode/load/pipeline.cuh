@@ -36,14 +36,6 @@ struct Pipeline {
     for (Barrier& barrier : described) barrier.init(1);
   }
 
-  __device__ void await_full(Cursor cursor) const {
-    for (const Barrier& barrier : full[cursor.stage]) barrier.wait(cursor.phase);
-  }
-
-  __device__ void release_as_warp(int stage) {
-    for (Barrier& barrier : empty[stage]) barrier.arrive_as_warp();
-  }
-
   __device__ Piece& piece(int index) { return pieces[index % unsigned{kPiecesInFlight}]; }
   __device__ void announce_piece(unsigned index) { described[index % kPiecesInFlight].arrive_as_warp(); }
 

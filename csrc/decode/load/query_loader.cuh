@@ -43,14 +43,7 @@ class QueryLoader {
         if constexpr (Core::kParts == 2) producer.publish(1);
       }
 #pragma unroll 1
-      for (int cache = 0; cache < 1 + Core::kSparse; ++cache) {
-        if constexpr (Core::kSparse) prefetch_entries(piece, cache);
-        if constexpr (Core::kGrouped) {
-          find_members(piece, cache);
-        } else {
-          check_keys(piece, cache);
-        }
-      }
+      for (int cache = 0; cache < 1 + Core::kSparse; ++cache) check_keys(piece, cache);
     }
   }
 
@@ -58,7 +51,7 @@ class QueryLoader {
   // Calls copy(slab, map, coordinates) in one lane.
   template <class Copy>
   __device__ void for_slabs(const RowBlock& block, int begin, int end, Copy copy) const {
-    const bool ragged = Core::kGrouped || (Core::kMayBeRagged && problem.queries.ragged);
+    const bool ragged = Core::kMayBeRagged && problem.queries.ragged;
     const int row = warp_uniform(block.first_row +
                                  (ragged ? block.first_token * problem.queries.by_group_heads.value : 0));
     const int kv_head = warp_uniform(block.kv_head), request = warp_uniform(ragged ? 0 : block.request);
@@ -146,47 +139,20 @@ class QueryLoader {
       prefetch_line(row + min(offset, last));
   }
 
-  // The key warps look only one tile ahead, which does not cover a read from memory.
-  __device__ void prefetch_entries(const Piece& piece, int cache) const {
-    const TileRange& range = piece.ranges[cache];
-    const int* entries = entries_of<Core>(problem, piece.block, cache) + range.first_key;
-    const int count = min(range.tiles * kTileKeys, range.keys.end - range.first_key);
-#pragma unroll 1
-    for (int entry = lane_index() * 32; entry < min(count, 4096); entry += 32 * kWarpThreads)
-      prefetch_line(entries + entry);
-  }
-
-  // Each half of the warp takes the keys that one lane of a row has scores for, in their order there. A vote
-  // then gives that lane's mask.
-  __device__ void find_members(const Piece& piece, int cache) {
-    const int lane = lane_index(), bit = min(lane % 16, kTileKeys / 4 - 1);
-    const int column = bit / 2 * 8 + lane / 16 * 2 + bit % 2, first_key = piece.ranges[cache].first_key;
-    Source<Core> low(problem, piece, cache, column), high(problem, piece, cache, column + 4);
-    Members low_members(problem, piece.block, cache, first_key + column),
-        high_members(problem, piece.block, cache, first_key + column + 4);
-#pragma unroll 1
-    for (int tiles_left = warp_uniform(piece.ranges[cache].tiles); tiles_left > 0; --tiles_left) {
-      const uint32_t members[2] = {low_members.next(kTileKeys) * (low.next(kTileKeys) >= 0),
-                                   high_members.next(kTileKeys) * (high.next(kTileKeys) >= 0)};
-      uint2 own;
-#pragma unroll
-      for (int query = 0; query < kMaxUnionQueries; ++query) {
-        const uint2 votes = {__ballot_sync(kAllLanes, members[0] >> query & 1),
-                             __ballot_sync(kAllLanes, members[1] >> query & 1)};
-        if (query == 0 || query == lane) own = votes;
-      }
-      producer.await(0);
-      if (lane < kMaxUnionQueries)
-        reinterpret_cast<uint2&>(shared.per_stage[producer.cursor.stage].picked[lane]) = own;
-      producer.pass_stage();
-    }
-  }
-
   __device__ void check_keys(Piece& piece, int cache) {
     const int lane = lane_index();
     const TileRange& range = piece.ranges[cache];
     Source<Core> low(problem, piece, cache, lane),
         high(problem, piece, cache, min(kWarpThreads + lane, kTileKeys - 1));
+    if constexpr (Core::kSparse) {
+      // The key warps look only one tile ahead, which does not cover a read from memory.
+      const Keys& keys = problem.keys[cache];
+      const int* entries = keys.table + int64_t{piece.block.request} * keys.table_width + range.first_key;
+      const int count = min(range.tiles * kTileKeys, range.keys.end - range.first_key);
+#pragma unroll 1
+      for (int entry = lane * 32; entry < min(count, 4096); entry += 32 * kWarpThreads)
+        prefetch_line(entries + entry);
+    }
     Source<Core> ahead(problem, piece, cache, kPrefetchTiles * kTileKeys + lane / 2);
 #pragma unroll 1
     for (int tiles_left = warp_uniform(range.tiles); tiles_left > 0; --tiles_left) {

@@ -21,7 +21,7 @@ class Source {
       : problem(problem),
         piece(piece),
         keys(problem.keys[cache]),
-        entries(entries_of<Core>(problem, piece.block, cache)),
+        entries(keys.table + int64_t{warp_uniform(piece.block.request)} * keys.table_width),
         counted{!kTrimsUnits ? 0 : warp_uniform(piece.ranges[cache].keys.begin),
                 warp_uniform(piece.ranges[cache].keys.end)},
         key(piece.ranges[cache].first_key + first) {

@@ -33,14 +33,13 @@ __device__ inline int partial_buffer(int block, bool opens_unit) {
   return block * kPartialsPerBlock + opens_unit;
 }
 
-// What a block merges of the unit that it joins.
+// What one block merges of one unit.
 struct alignas(16) MergeTask {
   RowBlock block;
   int pieces;
   int opener_buffer;              // Of the first piece.
   int first_buffer, buffer_step;  // Any other piece i has first_buffer + i * buffer_step.
   int first_line, lines;
-  int group_pieces;  // With few lines, groups of this many pieces are summed side by side.
 };
 
 // What the workers leave of a unit in a batch-invariant call, in the order of the keys.
@@ -52,8 +51,8 @@ struct alignas(8) Subtrees {
 
 // Lives in the block's shared memory while it attends, since there is no register to spare.
 struct PendingMerge {
-  MergeTask task;
-  Subtrees subtrees;
+  MergeTask tasks[kPartialsPerBlock];
+  Subtrees subtrees[kPartialsPerBlock];
   bool any_split;
 };
 
@@ -61,7 +60,7 @@ struct Partials {
   int buffer_rows;
   Fragment* values;        // [buffer, buffer_rows, dim_v / 8]
   PartialHeader* headers;  // [buffer, buffer_rows, dim_v / 64]
-  // One for each block, for a merge in a second kernel.
+  // [block, 2], for a merge in a second kernel.
   MergeTask* tasks;
   Subtrees* subtrees;
 };

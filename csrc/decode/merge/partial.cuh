@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/store.cuh"
-#include "decode/merge/handover.cuh"
+#include "decode/schedule/segments.cuh"
 
 namespace jax_mla::decode {
 
@@ -59,11 +59,11 @@ class WarpPartial {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const unsigned line = line_in(buffer, half);
-      store_relaxed_if(exists[half] && lane_in_row < kOwnSlabs,
-                       problem.partials.headers + line + slab_of<Shape, kParts, kOwnSlabs>(lane_in_row),
-                       headers[half]);
+      if (exists[half] && lane_in_row < kOwnSlabs)
+        problem.partials.headers[line + slab_of<Shape, kParts, kOwnSlabs>(lane_in_row)] = headers[half];
 #pragma unroll
-      for (int i = 0; i < kVectors; ++i) store_relaxed_if(exists[half], vector_at(line, i), vectors[half][i]);
+      for (int i = 0; i < kVectors; ++i)
+        store_if(exists[half], vector_at(line, i), reinterpret_cast<const uint4&>(vectors[half][i]));
     }
   }
 

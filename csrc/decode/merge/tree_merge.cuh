@@ -8,9 +8,9 @@ namespace jax_mla::decode {
 
 // Called by a warp, after find_merge_task.
 template <class Core>
-__device__ inline void find_subtrees(const Problem& problem, const Cut* cuts, const MergeTask& task,
-                                     Subtrees& subtrees) {
-  const int unit = cuts[problem.schedule.worker()].unit;
+__device__ inline void find_subtrees(const Problem& problem, const Cut* cuts, bool opened,
+                                     const MergeTask& task, Subtrees& subtrees) {
+  const int unit = cuts[problem.schedule.worker() + opened].unit;
   const Segments segments(problem, Unit<Core>(problem, unit));
   const int cluster_shift = problem.schedule.geometry.cluster_blocks - 1;
   const int first_worker = task.opener_buffer / kPartialsPerBlock >> cluster_shift;

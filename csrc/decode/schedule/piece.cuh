@@ -15,12 +15,6 @@ struct Share {
         end{warp_uniform(cuts[1].unit), warp_uniform(cuts[1].tile)} {}
 
   __device__ bool has_work() const { return !(end <= begin); }
-
-  // Whether others have a piece of the unit that this share opens, or else of the one that it joins.
-  __device__ bool leaves_partial(bool opened) const {
-    const bool joins = begin.tile > 0;
-    return opened ? end.tile > 0 && !(joins && end.unit == begin.unit) : joins;
-  }
 };
 
 // The tiles that a piece takes from one cache.

@@ -9,10 +9,8 @@ constexpr int kThreads = 512;
 template <int kTileKeys>
 __global__ void __launch_bounds__(kThreads) plan_kernel(const PlanParams params, const Geometry geometry) {
   __shared__ PlanScratch<kThreads> scratch;
-  const auto tiles_of = [&](int request) { return dense_tiles<kTileKeys>(params.lengths, request); };
-  const Cut cut = settle_cut(
-      choose_cut(tiles_of, params.batch, geometry.groups, geometry, {0, geometry.workers}, scratch), geometry,
-      scratch);
+  const Cut cut = make_cut([&](int request) { return dense_tiles<kTileKeys>(params.lengths, request); },
+                           params.batch, geometry.groups, geometry, {0, geometry.workers}, scratch);
   if (threadIdx.x < kPlanCuts) params.cuts[threadIdx.x] = cut;
   if (threadIdx.x == 0) *params.stamp = {geometry.workers, kTileKeys};
 }

@@ -24,22 +24,6 @@ struct CutChoice {
   int move;  // From the first to the second, in tiles.
 };
 
-// The cut with `before` of a unit's `cost` before it.
-__device__ inline CutChoice cut_within(int unit, int before, int cost, const Geometry& geometry) {
-  const int after = cost - before;
-  return {{unit, max(before - geometry.unit_cost, 0)},
-          {unit + (after < before), 0},
-          after < before ? after : -before};
-}
-
-// Thread w's cut where all units cost the same, which takes no scan. Their sum times kPlanCuts fits 32 bits.
-__device__ inline CutChoice choose_cut_of_equals(unsigned cost, unsigned units, const Geometry& geometry) {
-  const unsigned total = cost * units, workers = geometry.workers;
-  const unsigned offset = min(threadIdx.x, workers) * max(total, workers) / workers;
-  return offset < total ? cut_within(offset / cost, offset % cost, cost, geometry)
-                        : cut_within(units, 0, cost, geometry);
-}
-
 // Called by a whole block. Thread w gets cut w, and threads outside the range get copies of the first or
 // last. The work is `groups` times the same `batch` of units, whose tiles `tiles_of` gives.
 template <int kThreads, class TilesOf>
@@ -99,14 +83,17 @@ __device__ inline CutChoice choose_cut(TilesOf tiles_of, int batch, int groups, 
 #pragma unroll 1
     for (; offset >= (cost = cost_of(request)); ++request) offset -= cost;
   }
-  return cut_within(group * batch + request, offset, cost, geometry);
+  const int unit = group * batch + request, before = offset, after = cost - before;
+  return {{unit, max(before - geometry.unit_cost, 0)},
+          {unit + (after < before), 0},
+          after < before ? after : -before};
 }
 
-// Called by a whole block. All units stay whole if no share grows by more than splitting and merging would
-// cost.
-template <int kThreads>
-__device__ inline Cut settle_cut(const CutChoice& choice, const Geometry& geometry,
-                                 PlanScratch<kThreads>& scratch) {
+// Like choose_cut. All units stay whole if no share grows by more than splitting and merging would cost.
+template <int kThreads, class TilesOf>
+__device__ inline Cut make_cut(TilesOf tiles_of, int batch, int groups, const Geometry& geometry,
+                               WorkerRange active, PlanScratch<kThreads>& scratch) {
+  const CutChoice choice = choose_cut(tiles_of, batch, groups, geometry, active, scratch);
   if (threadIdx.x < kPlanCuts) scratch.moves[threadIdx.x] = choice.move;
   __syncthreads();
   const int growth = threadIdx.x + 1 < kPlanCuts ? scratch.moves[threadIdx.x + 1] - choice.move : 0;
@@ -144,9 +131,7 @@ __device__ inline bool adopt_or_make_plan(const Problem& problem, WorkerRange ac
     const PlanStamp stamp = *problem.schedule.stamp;
     cut = problem.schedule.cuts[min(thread, geometry.workers)];
     const Cut next = problem.schedule.cuts[min(thread + 1, geometry.workers)];
-    // A worker with an empty share inside a unit would leave no result for the merge.
-    bool sound =
-        (cut.tile == 0 ? cut <= next : !(next <= cut)) && cut.tile >= 0 && cut.tile <= kMaxKeys / kTileKeys;
+    bool sound = cut <= next && cut.tile >= 0 && cut.tile <= kMaxKeys / kTileKeys;
     sound &= (stamp.workers == geometry.workers) & (stamp.tile_keys == kTileKeys);
     if (thread == 0) sound &= cut.unit == 0 && cut.tile == 0;
     if (thread == geometry.workers)
@@ -155,12 +140,8 @@ __device__ inline bool adopt_or_make_plan(const Problem& problem, WorkerRange ac
   }
   if (!usable) {
     // Unless they are masked, the units of a request are all alike.
-    const unsigned equal_cost = Core::kSparse && !Core::kGrouped ? problem.schedule.equal_cost : 0;
-    cut = settle_cut(equal_cost > 0
-                         ? choose_cut_of_equals(equal_cost, problem.queries.batch * geometry.groups, geometry)
-                         : choose_cut(tiles_of, Core::kTrimsUnits ? problem.units() : problem.queries.batch,
-                                      Core::kTrimsUnits ? 1 : geometry.groups, geometry, active, scratch),
-                     geometry, scratch);
+    cut = make_cut(tiles_of, Core::kTrimsUnits ? problem.units() : problem.queries.batch,
+                   Core::kTrimsUnits ? 1 : geometry.groups, geometry, active, scratch);
   }
   if (Core::kInvariant) cut = nearest_segment_boundary<Core>(problem, cut);
   if (thread < kPlanCuts) cuts[thread] = cut;

@@ -3,7 +3,6 @@
 
 #include "common/softmax.cuh"
 #include "decode/mask.cuh"
-#include "decode/schedule/groups.cuh"
 
 namespace jax_mla::decode {
 
@@ -23,11 +22,8 @@ struct Unit {
   Interval seen_by_all = {};  // Dense tiles within it need no mask.
   Interval request_keys = {};
 
-  __device__ Unit(const Problem& problem, int index) : block(problem.row_block<Core>(index)) {
-    if constexpr (Core::kGrouped) {
-      length = {};
-      for (int cache = 0; cache < 2; ++cache) keys[cache].end = GroupKeys(problem, block, cache).count;
-    } else if constexpr (Core::kSparse) {
+  __device__ Unit(const Problem& problem, int index) : block(problem.row_block<Core::kMayBeRagged>(index)) {
+    if constexpr (Core::kSparse) {
       length = problem.keys[0].list_length(problem.queries, block.request);
       const Length second = problem.keys[1].list_length(problem.queries, block.request);
       keys[0].end = length.value;
