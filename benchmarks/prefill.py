@@ -122,6 +122,10 @@ class Prefill:
                 attend = functools.partial(self.attend, subject)
                 return self.in_jax(attend, layers[: subject.calls], layout, subject.implementation)
 
+        def unmasked(chain: Chain) -> Chain:
+            """The peers take no choice of keys, so with one, their results are not for comparing."""
+            return chain if self.choice == "none" else dataclasses.replace(chain, first_results=[])
+
         def flash_attention(_: Subject) -> Chain:
             """It wants values as wide as keys. They are padded outside the timed calls."""
             padded = [
@@ -141,9 +145,11 @@ class Prefill:
                 layout,
             )
         else:
-            contenders["cuDNN"] = lambda _: self.in_torch(SDPBackend.CUDNN_ATTENTION, layers)
+            contenders["cuDNN"] = lambda _: unmasked(self.in_torch(SDPBackend.CUDNN_ATTENTION, layers))
             if not self.backward and self.dim_v >= 128:  # Its wheel has no gradients, nor narrower values.
-                contenders[flash_attention_3.NAME] = lambda _: flash_attention_3.forward(layers, self.causal)
+                contenders[flash_attention_3.NAME] = lambda _: unmasked(
+                    flash_attention_3.forward(layers, self.causal)
+                )
         extras: Contenders = {"jax.nn": lambda _: self.in_jax(self.attend_padded, layers, layout)}
         flops = rows * self.length * columns * (1 if self.causal else 2)
         if self.fp8:
