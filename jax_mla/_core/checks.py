@@ -43,12 +43,16 @@ def host_or_device_array(name: str, value: Any) -> Any:
     return value if isinstance(value, jax.Array) else np.asarray(value)
 
 
+def float_dtype(name: str, dtype: Any, fp8: bool = False) -> None:
+    if dtype not in _FLOATS and not (fp8 and dtype == E4M3):
+        raise TypeError(f"{name} has dtype {dtype}; expected bfloat16, float16 or float32.")
+
+
 def float_array(
     name: str, value: Any, axes: str | None = None, fp8: bool = False, /, **sizes: int
 ) -> jax.Array:
     value = host_or_device_array(name, value)
-    if value.dtype not in _FLOATS and not (fp8 and value.dtype == E4M3):
-        raise TypeError(f"{name} has dtype {value.dtype}; expected bfloat16, float16 or float32.")
+    float_dtype(name, value.dtype, fp8)
     if axes is not None:
         expect_shape(name, value, axes, **sizes)
     return jnp.asarray(value)

@@ -223,7 +223,7 @@ def _checked(name: str, projection: Projection) -> _Checked:
     arrays, cuts, shape = _values(name, projection.values)
     parts = ProjectionOperands(**arrays).parts()
     dtype = jnp.dtype(common_dtype(*parts) if projection.dtype is None else projection.dtype)
-    checks.float_array(f"{name}'s result", jnp.empty(0, dtype))
+    checks.float_dtype(f"{name}'s result", dtype)
     settings = ProjectionSettings(tuple(cuts), dtype)
     tokens, heads, dim = shape[0], math.prod(shape[1:-1]), settings.dim
 
