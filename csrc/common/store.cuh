@@ -39,25 +39,6 @@ __device__ inline void add_atomically(float* target, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(target), "f"(value));
 }
 
-// Called by a warp that has just written `source`. TMA adds it to `target`.
-template <int kCount>
-__device__ inline void add_from_shared(float4* target, const float4 (&source)[kCount]) {
-  fence_async_proxy();
-  __syncwarp();
-  if (elect_one()) {
-    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
-                 "r"(shared_address(source)), "n"(sizeof(source))
-                 : "memory");
-  }
-  cute::tma_store_arrive();
-}
-
-// Waits until this warp may overwrite what it gave to add_from_shared.
-__device__ inline void wait_for_shared_adds() {
-  cute::tma_store_wait<0>();
-  __syncwarp();
-}
-
 // One warp's scratch for turning fragments into rows.
 struct alignas(kSlabBytes) StagingAtom {
   uint4 vectors[kAtomBytes / kVectorBytes];
