@@ -51,6 +51,12 @@ def pytest_runtest_setup():
     gc.freeze()
 
 
+def pytest_runtest_teardown(item, nextitem):
+    # Each compiled program keeps dozens of memory mappings, and XLA crashes at Linux's limit of 65,530.
+    if nextitem is not None and nextitem.path.parent != item.path.parent:
+        jax.clear_caches()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """On other GPUs, a test runs until it demands a kernel that only Hopper has."""
